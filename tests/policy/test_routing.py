@@ -4,6 +4,7 @@ from postroom.model.delivery import NO_ROUTE, Delivery, Terms
 from postroom.model.errors import NotFound
 from postroom.model.message import Door, OnUnknown, Provenance
 from postroom.model.status import Status
+from postroom.model.value import changed
 from postroom.policy.routing import Routing
 
 MAIN, SPARE, ORG, SHOP, BOSS = (
@@ -59,7 +60,7 @@ def test_the_callers_transport_replaces_only_the_default_route(settings):
 def test_a_repeat_goes_where_it_went_or_nowhere(routing, pinned, destination, chain):
     terms = Terms("id", "a@y.test", Provenance(Door.LIBRARY), False, OnUnknown.AUTO, 0, None)
     delivery = Delivery(1, 0, "a@x.test", terms, Status.QUEUED, 0, 0, 0)
-    lane = routing.lane_of(delivery._replace(pinned=pinned, destination=destination))
+    lane = routing.lane_of(changed(delivery, pinned=pinned, destination=destination))
     assert [each.name for each in routing.lanes[lane]] == chain
     assert lane.startswith("(held)") == (not chain)
 

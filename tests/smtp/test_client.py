@@ -248,3 +248,34 @@ def test_an_lmtp_server_that_wants_mail_for_nobody_gets_no_dot():
     offer = play(client, offering(client, "a@x", "b@x"), PIPELINED + replies)
     assert list(offer.refused) == ["a@x", "b@x"]
     assert client.ending is not None
+
+
+TO_ONE = "C: MAIL FROM:<s@x>\nC: RCPT TO:<a@x>\nC: DATA\n"
+YES = b"250 Ok\r\n250 2.1.5 Ok\r\n354 Go on\r\n"
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [YES],
+        [YES[:9], YES[9:]],
+        [YES + b"421 Bye\r\n"],
+        [YES, b"552 Too large\r\n"],
+        [b"250 Ok\r\n", YES],
+        [b"250 Ok\r\n550 No\r\n554 No\r\n"],
+        [b"250 Ok\r\n250 2.1.5 Ok\r\n451 Later\r\n"],
+        [b"250-Ok\r\n", YES],
+    ],
+)
+def test_a_server_that_has_said_yes_before_is_understood_as_a_new_one_is(pieces):
+    def answer(client):
+        client.start(offering(client, "a@x"))
+        said = client.data_to_send()
+        for piece in pieces:
+            client.receive(piece)
+        return said, client.result, client.phase, client.waiting, client.ending
+
+    known = new_client(pipelining=True)
+    play(known, offering(known, "a@x"), f"{TO_ONE}S: 250 Ok\nS: 250 2.1.5 Ok\nS: 354 Go on")
+    play(known, known.finish(), "C: .\nS: 250 Ok")
+    assert answer(known) == answer(new_client(pipelining=True))

@@ -7,6 +7,7 @@ import pytest
 from postroom.model.errors import Unavailable
 from postroom.store import open_database, open_store
 from postroom.store.operations import schema
+from postroom.store.sqlite import counts
 from tests.store.children import FORK, fork, succeeded
 from tests.store.driver import ACCEPTED, HOUR, START, Driver
 
@@ -82,15 +83,17 @@ def test_a_migrated_store_keeps_its_mail_and_equals_a_fresh_one(
     assert "postroom_messages_colour" in layout(location)[0]
     assert layout(location) == layout(fresh)
     assert migrated.send(key="k") == id
-    assert migrated.attempt(ACCEPTED).raw == b"Hello"
+    assert migrated.attempt(ACCEPTED).body.sound() == b"Hello"
 
 
 def test_outcomes_from_before_they_were_counted_are_in_the_figures(open_driver, monkeypatch):
     monkeypatch.setattr(schema, "MIGRATIONS", RELEASED[:1])
+    for counting in ("add_sent", "add_outcomes"):
+        monkeypatch.setattr(counts, counting, lambda db, what: None)
     older = open_driver()
     older.send()
     older.attempt(ACCEPTED)
-    monkeypatch.setattr(schema, "MIGRATIONS", RELEASED)
+    monkeypatch.undo()
     newer = open_driver()
     newer.send()
     newer.attempt(ACCEPTED)

@@ -20,6 +20,7 @@ from tests.mails import Hold, eventually, mail
 WINDOW = 10
 FAST = 30
 MAILS = 200
+HEAD = b"From: shop@example.test\r\nDate: Tue, 5 Jan 2027 10:00:00 +0000\r\n\r\n"
 
 
 @pytest.fixture(autouse=True)
@@ -150,7 +151,7 @@ def test_a_server_that_slows_to_a_trickle_does_not_keep_it_either(store_path):
     scheduler = Scheduler("worker", Setup(load_settings(None, settings)), lambda: 0)
     scheduler.offer([settings["route"]])
     [want] = scheduler.wants(0, lambda destination: 0)
-    attempts = [Attempt(token, want.lane, want.destination, (), 0, b"") for token in "abc"]
+    attempts = [Attempt(token, want.lane, want.destination, (), 0, None) for token in "abc"]
     load = scheduler.granted(want, attempts)
     assert scheduler.withdraw(only_stuck=True) == []
     scheduler.start(load)
@@ -220,3 +221,15 @@ def test_nothing_is_claimed_ahead_for_a_route_with_a_limit(open_outbox, peer, li
         sending = count(outbox, "sending")
         hold.release()
     assert sending == WINDOW
+
+
+def test_mail_that_was_readied_ahead_arrives_as_it_was_recorded(outbox, peer):
+    bodies = [b"Plain\r\n", b".\r\n.Dots\r\n", "Blåbær\r\n".encode()]
+    sent = {
+        f"n{n}@x.test": b"Message-ID: <%d@x.test>\r\n%b" % (n, HEAD) + bodies[n % 3]
+        for n in range(MAILS)
+    }
+    for to, raw in sent.items():
+        outbox.send_raw(raw, sender="shop@example.test", to=to)
+    assert outbox.tick().sent == MAILS
+    assert {each.recipients[0]: each.data for each in peer.messages} == sent

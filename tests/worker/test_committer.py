@@ -88,3 +88,29 @@ def test_a_loop_that_never_rests_does_not_keep_a_write_waiting():
             await asyncio.sleep(0)
 
     assert run(scenario) == [["mark"]]
+
+
+def test_an_answer_in_no_hurry_comes_during_the_next_commit(patient, monkeypatch):
+    monkeypatch.setattr("postroom.worker.committer.LONGEST_HOLD_SECONDS", 3600)
+    answered = []
+
+    async def scenario(committer, write):
+        committer.in_spare_time = lambda: answered.append("spare time")
+        committer.ask(write, "result", lambda item, _: answered.append(item), is_followed=True)
+        answered.append(await committer.submit(write, "mark"))
+        answered.append(await committer.submit(write, "next mark"))
+
+    run(scenario)
+    assert answered[:3] == ["mark", "result", "spare time"]
+
+
+def test_a_failure_is_never_held_back(patient, monkeypatch):
+    monkeypatch.setattr("postroom.worker.committer.LONGEST_HOLD_SECONDS", 3600)
+    failure, answered = ValueError(), []
+
+    async def scenario(committer, write):
+        committer.ask(lambda _: [failure], "result", lambda _, a: answered.append(a), True)
+        await committer.submit(write, "mark")
+        assert answered == [failure]
+
+    run(scenario)

@@ -69,9 +69,16 @@ class Admission:
     """How long workers leave new mail alone, for a caller that will attempt it itself."""
 
     def compose(
-        self, mail: Mapping[str, Any], options: Options, enclosure: Attachment | None = None
+        self,
+        mail: Mapping[str, Any],
+        options: Options,
+        enclosure: Attachment | None = None,
+        batch_has_key: bool = True,
     ) -> Entry:
-        """`enclosure` is an attachment of our own making, and so no part of the request."""
+        """`enclosure` is an attachment of our own making, and so no part of the request.
+
+        A caller who knows that the batch has no key may spare the mail its fingerprint.
+        """
         limits = self.settings.limits
         email = mime.read_email(
             **mail, max_size=limits.message_size, max_recipients=limits.recipients
@@ -79,14 +86,15 @@ class Admission:
 
         def make(now: datetime, id: str) -> Composed:
             if enclosure is None:
-                return mime.compose(email, now=now, unique=id)
+                is_keyed = batch_has_key or options.key is not None
+                return mime.compose(email, now=now, unique=id, is_keyed=is_keyed)
             fuller = replace(email, attachments=(*email.attachments, enclosure))
             content = mime.compose(fuller, now=now, unique=id)
             return replace(content, fingerprint=fingerprint_email(email))
 
         return self._entry(make, options, is_ours=True)
 
-    def compose_each(self, requests: object) -> list[Entry]:
+    def compose_each(self, requests: object, key: str | None) -> list[Entry]:
         if not isinstance(requests, list | tuple):
             raise InvalidInput("mails", "must be a list of dicts with the arguments of send()")
         entries = []
@@ -98,7 +106,7 @@ class Admission:
                     raise InvalidInput(ascii(name).strip("'"), "is not an argument of a mail")
                 mail = {name: request[name] for name in MAIL_FIELDS if name in request}
                 options = {name: request[name] for name in OPTION_NAMES if name in request}
-                entries.append(self.compose(mail, Options(**options)))
+                entries.append(self.compose(mail, Options(**options), None, key is not None))
             except InvalidInput as error:
                 raise InvalidInput(f"mails[{index}].{error.field}", error.problem) from None
         return entries

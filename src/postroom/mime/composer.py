@@ -1,18 +1,19 @@
 """Turns checked fields into the bytes that are recorded and sent."""
 
 from datetime import datetime
+from functools import lru_cache
 
 from postroom.mime.body_writer import write_body
 from postroom.mime.custom_headers import write_custom_header
 from postroom.mime.envelope import merge_recipients
 from postroom.mime.fingerprint import fingerprint_email
 from postroom.mime.header_writer import address_header, date_header, text_header
-from postroom.model.address import domain_of
+from postroom.model.address import Address, domain_of
 from postroom.model.email import Composed, Email, Role
 from postroom.model.errors import InvalidInput
 
 
-def compose(email: Email, *, now: datetime, unique: str) -> Composed:
+def compose(email: Email, *, now: datetime, unique: str, is_keyed: bool = True) -> Composed:
     """`email` comes from `read_email`. `unique` is the mail's UUID, which no content can hold."""
     if email.sender is None:
         raise InvalidInput("sender", "an address is needed")
@@ -20,7 +21,7 @@ def compose(email: Email, *, now: datetime, unique: str) -> Composed:
     message_id = given.get("message-id") or f"<{unique}@{domain_of(email.sender.email)}>"
 
     headers = [] if "date" in given else [date_header(now)]
-    headers.append(address_header("From", (email.sender,)))
+    headers.append(_from_header(email.sender))
     if email.to:
         headers.append(address_header("To", email.to))
     if email.cc:
@@ -45,5 +46,10 @@ def compose(email: Email, *, now: datetime, unique: str) -> Composed:
         ),
         subject=email.subject,
         message_id=message_id,
-        fingerprint=fingerprint_email(email),
+        fingerprint=fingerprint_email(email) if is_keyed else b"",
     )
+
+
+@lru_cache(maxsize=256)
+def _from_header(sender: Address) -> str:
+    return address_header("From", (sender,))

@@ -6,6 +6,7 @@ Text that could be read in two ways is refused, so that no recipient is dropped 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from postroom.model.address_grammar import (
     QUOTED_STRING,
@@ -61,6 +62,12 @@ class Address:
 
 def parse_address(value: object, field: str) -> Address:
     """Exactly one address. Here a comma in an unquoted name can only be part of the name."""
+    if type(value) is str and len(value) <= MAX_NAME_LENGTH:
+        return _parse_known(value, field)
+    return _parse_one(value, field)
+
+
+def _parse_one(value: object, field: str) -> Address:
     addresses = iter_addresses(value, field, single=True)
     first = next(addresses, None)
     if first is None:
@@ -68,6 +75,10 @@ def parse_address(value: object, field: str) -> Address:
     if next(addresses, None) is not None:
         raise InvalidInput(field, "takes one address, but several were given")
     return first
+
+
+# A program sends as the same few senders again and again.
+_parse_known = lru_cache(maxsize=256)(_parse_one)
 
 
 def parse_addresses(value: object, field: str) -> tuple[Address, ...]:

@@ -1,5 +1,6 @@
 """What a worker asks the store for, what it is given, and what it reports back."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -100,6 +101,23 @@ class Want:
     """Take only the message with this id, even while it is reserved for its sender."""
 
 
+class Body:
+    """A mail as it was read from the store. It is checked at first use, outside any transaction."""
+
+    __slots__ = ("_data", "_sha256", "_trace")
+
+    def __init__(self, sha256: bytes | None, data: bytes | None, trace: bytes | None) -> None:
+        self._sha256, self._data, self._trace = sha256, data, trace
+
+    def sound(self) -> bytes | None:
+        """The whole mail, or None if it is not here or does not match its hash."""
+        if self._sha256 is not None and self._data is not None:
+            is_sound = hashlib.sha256(self._data).digest() == self._sha256
+            self._data = (self._trace or b"") + self._data if is_sound else None
+            self._sha256 = None
+        return self._data
+
+
 @value
 class Attempt:
     """A lease on deliveries that share a message and a destination."""
@@ -109,8 +127,8 @@ class Attempt:
     destination: str
     deliveries: tuple[Delivery, ...]
     size: int
-    raw: bytes | None = field(repr=False)
-    """The mail, if it is small and sound. Otherwise ask `Store.content`."""
+    body: Body = field(repr=False)
+    """The mail, if it is small. Unless it is sound too, ask `Store.content`."""
     probe: bool = False
     return_path: str | None = None
     """It replaces the envelope sender."""

@@ -8,6 +8,7 @@ from postroom.model.outcome import Reply
 from postroom.model.status import Status
 from postroom.model.suppression import SuppressionReason
 from postroom.model.time import Instant
+from postroom.model.value import value
 
 NO_ROUTE = "(no route)"
 """How the names of lanes begin whose mail the settings send nowhere."""
@@ -54,8 +55,8 @@ class Reason(StrEnum):
     REPLY = "reply"
 
 
-# These are tuples, not dataclasses, because a busy worker copies tens of thousands a second.
-class Terms(NamedTuple):
+@value
+class Terms:
     """The facts about a message that decisions on its deliveries rest on."""
 
     id: str
@@ -76,7 +77,8 @@ class Terms(NamedTuple):
         return bool(self.sender) and not self.provenance.door.gives_receipt
 
 
-class Delivery(NamedTuple):
+@value
+class Delivery:
     message: int
     """The message's number in the store."""
     position: int
@@ -106,6 +108,10 @@ class Delivery(NamedTuple):
     reply: Reply | None = None
     suppressed_until: Instant | None = None
     """What the suppression list said of the address when this was loaded."""
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.message, self.position
 
 
 class Step(NamedTuple):

@@ -58,7 +58,10 @@ class Composed:
     subject: str | None = field(repr=False)
     message_id: str | None
     fingerprint: bytes
-    """Equal for equal requests: Date, Message-ID and boundaries are no part of it."""
+    """Equal for equal requests: Date, Message-ID and boundaries are no part of it.
+
+    It may be left empty for mail that has no key, alone or with its batch.
+    """
     sha256: bytes = field(init=False, repr=False)
 
     def __post_init__(self) -> None:

@@ -25,7 +25,10 @@ class Door(StrEnum):
     @property
     def gives_receipt(self) -> bool:
         """Whether the sender can look the mail up later, and so can see that it is held."""
-        return self in (Door.LIBRARY, Door.CLI, Door.HTTP)
+        return self in _WITH_RECEIPT
+
+
+_WITH_RECEIPT = frozenset({Door.LIBRARY, Door.CLI, Door.HTTP})
 
 
 class Priority(IntEnum):
@@ -88,4 +91,4 @@ class Message:
     @property
     def collapses(self) -> bool:
         """Whether the same bytes again are a client's repeat, and not a second mail."""
-        return self.provenance.door is Door.SMTP and self.came_with_id and self.key is None
+        return self.came_with_id and self.key is None and self.provenance.door is Door.SMTP

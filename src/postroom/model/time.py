@@ -52,5 +52,8 @@ def to_datetime(instant: Instant | None) -> datetime | None:
 
 
 def earliest(*instants: Instant | None) -> Instant | None:
-    known = [instant for instant in instants if instant is not None]
-    return min(known) if known else None
+    first = None
+    for instant in instants:
+        if instant is not None and (first is None or instant < first):
+            first = instant
+    return first

@@ -24,6 +24,8 @@ class Parcel:
     """An earlier attempt may have delivered this already."""
     token: str = ""
     """The attempt's own."""
+    is_plain: bool = False
+    """`raw` is known to be ASCII and to need no dot-stuffing, so nobody need scan it."""
 
     def as_delivered(self) -> bytes:
         """With the Return-Path that final delivery adds (RFC 5321 §4.4)."""

@@ -107,7 +107,9 @@ class Calls(ABC):
             "headers": headers,
         }  # fmt: skip
         options = Options(key, tags, send_at, send_before, priority, sensitive, on_unknown, record)
-        [receipt] = await self._admit(lambda door: [door.compose(mail, options)], None, connection)
+        [receipt] = await self._admit(
+            lambda door: [door.compose(mail, options, batch_has_key=False)], None, connection
+        )
         return receipt
 
     async def send_raw(
@@ -142,7 +144,7 @@ class Calls(ABC):
     ) -> builtins.list[Receipt]:
         """Records all of them or none, in one commit. Each holds the arguments of `send`."""
         key = arguments.read_key(key)
-        return await self._admit(lambda door: door.compose_each(mails), key, connection)
+        return await self._admit(lambda door: door.compose_each(mails, key), key, connection)
 
     async def get(
         self, id: str | None = None, *, key: str | None = None, account: str | None = None

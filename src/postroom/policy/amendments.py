@@ -12,6 +12,7 @@ from postroom.model.receipt import Receipt, RecipientReceipt
 from postroom.model.status import Status
 from postroom.model.store import Amendment
 from postroom.model.time import Instant
+from postroom.model.value import changed
 from postroom.policy import moves
 
 
@@ -70,7 +71,7 @@ def retry(force: bool) -> Amendment:
         changes = []
         for each in deliveries:
             if each.status is Status.QUEUED and each.due_at > now:
-                hastened = moves.wait(each._replace(first_due_at=min(each.first_due_at, now)), now)
+                hastened = moves.wait(changed(each, first_due_at=min(each.first_due_at, now)), now)
                 changes.append(Change(each, [Step(hastened, Status.QUEUED, {"action": "retry"})]))
             elif force and each.status in FAILED.statuses:
                 _need_content(has_content)
@@ -83,7 +84,7 @@ def retry(force: bool) -> Amendment:
 def release(deliveries: Sequence[Delivery], has_content: bool, now: Instant) -> list[Change]:
     """Ends the head start that a sender had over the workers."""
     return [
-        Change(each, [Step(moves.wait(each._replace(first_due_at=now), now))])
+        Change(each, [Step(moves.wait(changed(each, first_due_at=now), now))])
         for each in deliveries
         if each.status is Status.QUEUED and now < each.due_at == each.first_due_at
     ]
@@ -126,7 +127,7 @@ def _queued(deliveries: Sequence[Delivery], verb: str, allow_none: bool) -> list
 def _start_anew(
     delivery: Delivery, due_at: Instant, details: moves.Details, unpin: bool = False
 ) -> Change:
-    fresh = delivery._replace(first_due_at=due_at, attempts=0, pinned=delivery.pinned and not unpin)
+    fresh = changed(delivery, first_due_at=due_at, attempts=0, pinned=delivery.pinned and not unpin)
     return Change(delivery, [Step(moves.wait(fresh, due_at), Status.QUEUED, details)])
 
 

@@ -6,8 +6,11 @@ from postroom.model.delivery import Delivery, Mark, Reason, Step, Steps
 from postroom.model.message import OnUnknown
 from postroom.model.status import Status
 from postroom.model.time import Instant, earliest
+from postroom.model.value import changed
 
 Details = dict[str, object]
+
+_SENDING = Status.SENDING
 
 
 def give_up_at(delivery: Delivery, rules: Rules) -> Instant:
@@ -30,20 +33,20 @@ def is_in_doubt(delivery: Delivery) -> bool:
 def wait(delivery: Delivery, until: Instant, reason: Reason | None = None) -> Delivery:
     """Queued, and in no lane: it is routed when it falls due, by the settings of that moment."""
     review_at = earliest(until, delivery.terms.send_before)
-    return _released(delivery, Status.QUEUED, review_at, reason)._replace(due_at=until)
+    return changed(_released(delivery, Status.QUEUED, review_at, reason), due_at=until)
 
 
 def lease(delivery: Delivery, token: str, destination: str, rules: Rules, now: Instant) -> Delivery:
-    return delivery._replace(
-        status=Status.SENDING,
-        token=token,
-        destination=destination,
-        lane=None,
-        review_at=now + rules.lease,
-        # Mail that was reserved for its sender is taken before it is due.
-        due_at=min(delivery.due_at, now),
-        first_due_at=min(delivery.first_due_at, now),
-    )
+    """Spelt out, since every mail makes this move, and `changed` would triple its cost."""
+    d = delivery
+    # Mail that was reserved for its sender is taken before it is due.
+    due_at = d.due_at if d.due_at < now else now
+    first_due_at = d.first_due_at if d.first_due_at < now else now
+    return Delivery(
+        d.message, d.position, d.address, d.terms, _SENDING, due_at, first_due_at,
+        now + rules.lease, None, destination, token, d.mark, d.doubts, d.pinned, d.attempts,
+        d.last_attempt_at, d.reason, d.provider_id, d.reply, d.suppressed_until,
+    )  # fmt: skip
 
 
 def sent(delivery: Delivery, details: Details, reason: Reason | None = None) -> Step:
@@ -106,13 +109,13 @@ def lose_answer(
 ) -> Steps:
     """The running attempt may have delivered it. Records that, then applies `on_unknown`."""
     assert delivery.token is not None
-    doubted = delivery._replace(doubts=(*delivery.doubts, delivery.token))
+    doubted = changed(delivery, doubts=(*delivery.doubts, delivery.token))
     held = unknown(doubted, rules, reason, details)
     repeat = delivery.mark is Mark.REPEAT_SAFE and now < give_up_at(delivery, rules)
     resend = not delivery.doubts and on_unknown(delivery, rules) is OnUnknown.RESEND
     if is_too_late(delivery, now) or not (repeat or resend):
         return [held]
-    again = wait(held.delivery._replace(pinned=repeat), again_at, reason)
+    again = wait(changed(held.delivery, pinned=repeat), again_at, reason)
     return [held, Step(again, Status.QUEUED, {"action": "repeat" if repeat else "resend"})]
 
 
@@ -126,8 +129,14 @@ def on_unknown(delivery: Delivery, rules: Rules) -> OnUnknown:
 def _released(
     delivery: Delivery, status: Status, review_at: Instant | None, reason: Reason | None
 ) -> Delivery:
-    return delivery._replace(
-        status=status, review_at=review_at, reason=reason, lane=None, token=None, mark=Mark.NONE
+    return changed(
+        delivery,
+        status=status,
+        review_at=review_at,
+        reason=reason,
+        lane=None,
+        token=None,
+        mark=Mark.NONE,
     )
 
 

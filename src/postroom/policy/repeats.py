@@ -12,6 +12,7 @@ from postroom.model.endpoint import Scheme
 from postroom.model.message import OnUnknown
 from postroom.model.status import Status
 from postroom.model.time import MINUTE, Instant
+from postroom.model.value import changed
 from postroom.policy import moves
 
 WINDOW = 23 * 60 * MINUTE
@@ -64,7 +65,7 @@ def has_lapsed(delivery: Delivery, now: Instant) -> bool:
 def call_off(delivery: Delivery, rules: Rules, now: Instant, why: str) -> Steps:
     """A repeat would no longer be harmless, so `on_unknown` applies after all."""
     details: moves.Details = {"destination": delivery.destination, "not_repeated": why}
-    held = moves.unknown(delivery._replace(pinned=False), rules, Reason.NO_ANSWER, details)
+    held = moves.unknown(changed(delivery, pinned=False), rules, Reason.NO_ANSWER, details)
     is_first_doubt = len(set(map(request_of, delivery.doubts))) == 1
     resend = is_first_doubt and moves.on_unknown(delivery, rules) is OnUnknown.RESEND
     if not resend or moves.is_too_late(delivery, now):

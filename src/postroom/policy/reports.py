@@ -10,6 +10,7 @@ from postroom.model.report import Report, ReportKind
 from postroom.model.status import Status
 from postroom.model.suppression import SuppressionReason
 from postroom.model.time import SECOND, Instant
+from postroom.model.value import changed
 from postroom.policy import moves, return_paths
 
 WAIT_FOR_RESULT = SECOND
@@ -27,7 +28,7 @@ def take(
     if about is None:
         return [Change(carrier, [moves.sent(carrier, {}, Reason.NOT_A_REPORT)])]
     # It may quote the whole mail, so it is erased if that is.
-    read = carrier._replace(terms=carrier.terms._replace(sensitive=about.terms.sensitive))
+    read = changed(carrier, terms=changed(carrier.terms, sensitive=about.terms.sensitive))
     reason = Reason.REPORT if reports else Reason.NOT_A_REPORT
     changes = [Change(carrier, [moves.sent(read, {"report_on": about.terms.id}, reason)])]
     if reports:
@@ -60,9 +61,9 @@ def _apply(delivery: Delivery, report: Report, report_id: str) -> Steps:
 
 
 def _bounce(delivery: Delivery, report: Report, reply: Reply, details: moves.Details) -> Steps:
-    bounced = moves.bounce(delivery._replace(reply=reply), details)
+    bounced = moves.bounce(changed(delivery, reply=reply), details)
     if report.kind is ReportKind.BAD_ADDRESS:
         bounced = bounced._replace(suppress=SuppressionReason.BAD_ADDRESS)
     if delivery.status is Status.QUEUED:
-        return [Step(delivery._replace(status=Status.UNKNOWN)), bounced]
+        return [Step(changed(delivery, status=Status.UNKNOWN)), bounced]
     return [bounced]

@@ -4,6 +4,7 @@ from postroom.model.attempt import Rules
 from postroom.model.delivery import Delivery, Reason, Step
 from postroom.model.status import Status
 from postroom.model.time import Instant
+from postroom.model.value import changed
 from postroom.policy import moves
 
 
@@ -18,7 +19,7 @@ def restore(
     if delivery.mark and delivery.token is not None:
         doubts.append(delivery.token)
     # `give_up` starts anew, or an old export's senders would get reports before anyone had looked.
-    doubted = delivery._replace(doubts=tuple(dict.fromkeys(doubts)), first_due_at=now)
+    doubted = changed(delivery, doubts=tuple(dict.fromkeys(doubts)), first_due_at=now)
     return moves.unknown(doubted, rules, reason, {})
 
 

@@ -6,6 +6,7 @@ from postroom.model.attempt import Rules
 from postroom.model.delivery import NO_ROUTE, Delivery, Mark, Reason, Step, Steps
 from postroom.model.status import Status
 from postroom.model.time import MINUTE, Instant, earliest
+from postroom.model.value import changed
 from postroom.policy import moves, repeats
 
 
@@ -18,7 +19,7 @@ def review(delivery: Delivery, rules: Rules, blocked: Container[str], now: Insta
             return repeats.call_off(delivery, rules, now, "too_late")
         return [line_up(delivery, rules, blocked, now)]
     # Unknown, and out of time. With nothing left to review, sensitive content goes.
-    return [Step(delivery._replace(review_at=None), report=delivery.terms.gets_reports)]
+    return [Step(changed(delivery, review_at=None), report=delivery.terms.gets_reports)]
 
 
 def line_up(delivery: Delivery, rules: Rules, blocked: Container[str], now: Instant) -> Step:
@@ -36,7 +37,8 @@ def line_up(delivery: Delivery, rules: Rules, blocked: Container[str], now: Inst
         deadline = now + MINUTE
     reason = None if delivery.reason == Reason.NO_ROUTE else delivery.reason
     return Step(
-        delivery._replace(
+        changed(
+            delivery,
             lane=lane,
             review_at=earliest(deadline, delivery.terms.send_before, repeats.deadline(delivery)),
             reason=Reason.NO_ROUTE if unrouted else reason,
@@ -48,6 +50,6 @@ def _rescue(delivery: Delivery, rules: Rules, now: Instant) -> Steps:
     if delivery.mark is Mark.NONE:
         return [moves.give_back(delivery, rules, now)]
     # Any reply on the row belongs to an earlier attempt, and would mislead.
-    lost = delivery._replace(attempts=delivery.attempts + 1, last_attempt_at=now, reply=None)
+    lost = changed(delivery, attempts=delivery.attempts + 1, last_attempt_at=now, reply=None)
     details: moves.Details = {"destination": delivery.destination}
     return moves.lose_answer(lost, rules, now, lost.due_at, Reason.LEASE_EXPIRED, details)

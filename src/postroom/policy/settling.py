@@ -8,6 +8,7 @@ from postroom.model.outcome import UNSUPPORTED, Outcome, Phase, Reply, Result, S
 from postroom.model.status import Status
 from postroom.model.suppression import SuppressionReason
 from postroom.model.time import SECOND, Instant, to_span
+from postroom.model.value import changed
 from postroom.policy import moves, repeats
 from postroom.policy.backoff import backoff
 from postroom.policy.moves import Details
@@ -22,7 +23,7 @@ def settle(
     if token in delivery.doubts:
         return _late(delivery, settlement, result, rules, now, draw)
     if _is_second_copy(delivery, settlement, result):
-        doubted = delivery._replace(doubts=(*delivery.doubts, token))
+        doubted = changed(delivery, doubts=(*delivery.doubts, token))
         return _late(doubted, settlement, result, rules, now, draw)
     if token != delivery.token:
         # Its lease was gone before it could mark, so it sent nothing, or a repeat has answered.
@@ -67,19 +68,20 @@ def _answered(
     now: Instant,
     draw: float,
 ) -> Steps:
-    details = _evidence(settlement, result)
+    details = evidence(settlement, result)
     if result.outcome is Outcome.DEFERRED and result.scope is not Scope.RECIPIENT:
         if result.scope is Scope.OVERFLOW:
             return [moves.give_back(delivery, rules, now)]
         if settlement.retry is not Retry.BACK_OFF:
             due_at = delivery.due_at if settlement.retry is Retry.AT_ONCE else now
-            tried = delivery._replace(reply=result.reply, last_attempt_at=now)
+            tried = changed(delivery, reply=result.reply, last_attempt_at=now)
             return [Step(moves.wait(tried, due_at), DEFERRED, details)]
     if result.reply is not None and result.reply.code == UNSUPPORTED:
-        passed_on = delivery._replace(reply=result.reply)
+        passed_on = changed(delivery, reply=result.reply)
         if rules.lane_of(passed_on) != settlement.attempt.lane:
             return [Step(moves.wait(passed_on, delivery.due_at), DEFERRED, details)]
-    tried = delivery._replace(
+    tried = changed(
+        delivery,
         attempts=delivery.attempts + 1,
         last_attempt_at=now,
         reply=result.reply,
@@ -87,7 +89,7 @@ def _answered(
     )
     if result.outcome is Outcome.ACCEPTED:
         if tried.doubts:
-            tried = tried._replace(doubts=repeats.doubts_beside(tried, settlement.attempt.token))
+            tried = changed(tried, doubts=repeats.doubts_beside(tried, settlement.attempt.token))
         return [_accepted(tried, result, details)]
     if result.outcome is Outcome.UNKNOWN:
         again_at = _next_try(tried, result, rules, now, draw)
@@ -146,35 +148,35 @@ def _late(
         result = Result(Outcome.DEFERRED)
     if result.outcome is Outcome.UNKNOWN:
         return []
-    details = {**_evidence(settlement, result), "late": True}
+    details = {**evidence(settlement, result), "late": True}
     others = tuple(token for token in delivery.doubts if token != settlement.attempt.token)
-    cleared = delivery._replace(doubts=others, pinned=delivery.pinned and bool(others))
+    cleared = changed(delivery, doubts=others, pinned=delivery.pinned and bool(others))
     noted = {**details, "outcome": result.outcome.name.lower()}
 
     if result.outcome is Outcome.ACCEPTED:
-        answered = cleared._replace(reply=result.reply, provider_id=result.provider_id)
+        answered = changed(cleared, reply=result.reply, provider_id=result.provider_id)
         if delivery.status is Status.CANCELLED:
             # An operator abandoned it, and that is final. maybe_sent stays, for it did leave.
-            return [Step(answered._replace(doubts=delivery.doubts), LATE_ANSWER, noted)]
+            return [Step(changed(answered, doubts=delivery.doubts), LATE_ANSWER, noted)]
         if delivery.status in (Status.SENT, Status.BOUNCED):
             # maybe_sent on sent mail warns of a second copy, which this may well be.
             kept = answered if delivery.reason == Reason.RESOLVED else delivery
             return [Step(kept, LATE_ANSWER, noted)]
         if delivery.mark and delivery.token is not None:
             # A resend is past its mark and cannot be stopped. An unmarked one loses its lease.
-            answered = answered._replace(doubts=(*others, delivery.token))
+            answered = changed(answered, doubts=(*others, delivery.token))
         left = repeats.doubts_beside(answered, settlement.attempt.token)
-        return [_accepted(answered._replace(doubts=left), result, details)]
+        return [_accepted(changed(answered, doubts=left), result, details)]
 
     if delivery.status is not Status.UNKNOWN or others:
         return [Step(cleared, LATE_ANSWER, noted)]
-    answered = cleared._replace(reply=result.reply)
+    answered = changed(cleared, reply=result.reply)
     if delivery.reason == Reason.CANCELLED:
         return [moves.end(answered, Status.CANCELLED, rules, Reason.CANCELLED, details)]
     return [_failed(answered, result, rules, now, draw, details)]
 
 
-def _evidence(settlement: Settlement, result: Result) -> Details:
+def evidence(settlement: Settlement, result: Result) -> Details:
     details: Details = {"destination": settlement.attempt.destination}
     if result.reply is not None:
         details["reply"] = result.reply

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from postroom.model.errors import InvalidInput
 from postroom.model.outcome import Phase
 from postroom.model.value import value
-from postroom.smtp.dialogue import Dialogue, Exchange, Trace
+from postroom.smtp.dialogue import AS_EXPECTED, Dialogue, Exchange, Trace
 from postroom.smtp.envelope import Envelope
 from postroom.smtp.extensions import Extensions
 from postroom.smtp.response import Response
@@ -54,6 +54,8 @@ class Client(Dialogue):
         self.lmtp = lmtp
         self._hostname = hostname
         self._needs_reset = False
+        self._usual_yes: bytes | None = None
+        """The words in which the server last took a sender, one recipient and DATA together."""
 
     def greet(self) -> Exchange[Response]:
         greeting = yield Phase.GREETING
@@ -115,10 +117,20 @@ class Client(Dialogue):
         self._needs_reset = True
 
         pipelining = self.extensions.pipelining
-        self._say(envelope.mail_command)
-        # How many of the RCPT commands and the DATA after them have been said.
-        said = self._say_group(recipients, 0) if pipelining else 0
+        is_simple = pipelining and len(recipients) == 1 and not self._trace
+        if is_simple:
+            self._say(f"{envelope.mail_command}\r\nRCPT TO:<{recipients[0]}>\r\nDATA")
+            # Most servers say yes in the same words each time.
+            self._expected = None if self._parser.has_unread else self._usual_yes
+            said = 2
+        else:
+            self._say(envelope.mail_command)
+            # How many of the RCPT commands and the DATA after them have been said.
+            said = self._say_group(recipients, 0) if pipelining else 0
         mail = yield Phase.MAIL
+        if mail is AS_EXPECTED:
+            self.phase, self._in_body = mail.phase, True
+            return Offer(recipients, {}, [], None)
 
         accepted: list[str] = []
         refused: dict[str, tuple[Response, bool]] = {}
@@ -149,6 +161,8 @@ class Client(Dialogue):
         if data is not None and data.positive:
             if accepted and mail.positive:
                 self._in_body = True
+                if is_simple:
+                    self._usual_yes = self._parser.words_of(mail, response, data)
                 return Offer(accepted, refused, [], None)
             yield from self._leave_data(anyone_accepted=bool(accepted))
         if not mail.positive:
@@ -171,6 +185,10 @@ class Client(Dialogue):
         if self._trace:
             self._trace(f"> ({len(raw)} bytes of mail)")
         return stuffed(raw)
+
+    def whole_body(self, raw: bytes, is_plain: bool) -> bytes:
+        """`body` in one piece."""
+        return raw if is_plain and not self._trace else b"".join(self.body(raw))
 
     def finish(self) -> Exchange[Response]:
         """The final dot. If the dialogue has ended, none is sent and the phase stays DATA."""

@@ -19,7 +19,10 @@ _EXCERPT_LENGTH = 80
 
 # The first digit that cannot answer a command. RFC 5321 §4.3.2: only DATA is told to go on (3),
 # and it is never told that it is done (2). AUTH may be told either.
-_MISFITS = {Phase.DATA: 2, Phase.AUTH: None}
+_MISFITS: dict[Phase, int | None] = {**dict.fromkeys(Phase, 3), Phase.DATA: 2, Phase.AUTH: None}
+
+AS_EXPECTED = Response(Phase.DATA, 354, None, "")
+"""Stands for all the replies that an exchange said it expected."""
 
 
 class Dialogue:
@@ -43,6 +46,8 @@ class Dialogue:
         self._parser = ResponseParser()
         self._exchange: Exchange[Any]
         self._unsent = ""
+        self._expected: bytes | None = None
+        """If just these bytes arrive next, the exchange knows what they mean without a parse."""
 
     def start(self, exchange: Exchange[Any]) -> None:
         if self.waiting:
@@ -67,18 +72,32 @@ class Dialogue:
         """Takes bytes from the server, and says whether they completed a reply."""
         if self.ending is not None:
             return False
-        self._parser.feed(data)
+        parser = self._parser
+        if (expected := self._expected) is not None:
+            self._expected = None
+            if data == expected and not self._unsent:
+                self._resume(AS_EXPECTED)
+                return True
+        parser.feed(data)
         answered = False
         try:
-            while self.ending is None and self._parser.has_unread:
-                response = self._read()
+            while parser.has_unread and self.ending is None:
+                response = parser.read(self.phase)
+                if response is not None and (self._secrets or self._trace):
+                    response = self._masked_and_traced(response)
                 if not self.waiting or self._unsent:
                     self._interrupt(response)
-                elif response is None:
+                    continue
+                if response is None:
                     break
+                answered, code = True, response.code or 0
+                if code == 421:
+                    # RFC 5321 §3.8: the server is closing, so this answers all that is outstanding.
+                    self._end(response)
+                elif code // 100 == _MISFITS[self.phase]:
+                    self._lose_step(f"the server's reply does not fit the command: {response}")
                 else:
-                    answered = True
-                    self._answer(response)
+                    self._resume(response)
         except Garbage as garbage:
             line = self._secrets.mask(garbage.line) if self._secrets else garbage.line
             excerpt = f": {line[:_EXCERPT_LENGTH]}" if line else ""
@@ -101,10 +120,7 @@ class Dialogue:
             if self._trace:
                 self._trace(f"> {shown or command}".rstrip())
 
-    def _read(self) -> Response | None:
-        response = self._parser.read(self.phase)
-        if response is None:
-            return None
+    def _masked_and_traced(self, response: Response) -> Response:
         if self._secrets:
             # A challenge is base64, in which an echo cannot be recognised.
             text = MASK if response.code == 334 else self._secrets.mask(response.text)
@@ -117,16 +133,6 @@ class Dialogue:
                 separator = " " if number == len(lines) else "-"
                 self._trace(f"< {response.code}{separator}{status}{line}".rstrip())
         return response
-
-    def _answer(self, response: Response) -> None:
-        code = response.code or 0
-        if code == 421:
-            # RFC 5321 §3.8: the server is closing, so this answers all that is outstanding.
-            self._end(response)
-        elif code // 100 == _MISFITS.get(self.phase, 3):
-            self._lose_step(f"the server's reply does not fit the command: {response}")
-        else:
-            self._resume(response)
 
     def _interrupt(self, response: Response | None) -> None:
         if response is None:

@@ -9,6 +9,7 @@ from postroom.smtp.extensions import Extensions
 
 # Admission has checked the grammar. This only ensures that nothing can end the path or the line.
 _PATH = re.compile(r'(?:[^ <>"]++|"(?:[^"\\]|\\.)*+")++')
+_PLAIN_PATH = re.compile(r"[!#-;=?-~]+")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -35,8 +36,13 @@ class Envelope:
 
 
 def fit_envelope(
-    sender: str, recipients: Sequence[str], raw: bytes, extensions: Extensions
+    sender: str,
+    recipients: Sequence[str],
+    raw: bytes,
+    extensions: Extensions,
+    is_ascii: bool = False,
 ) -> Envelope:
+    """`is_ascii` spares a look at `raw`."""
     if sender and not _is_one_path(sender):
         return Envelope("", [], dict.fromkeys(recipients, _BAD_SENDER))
     needs_utf8 = not sender.isascii()
@@ -61,7 +67,7 @@ def fit_envelope(
     if extensions.size and raw:
         command += f" SIZE={len(raw)}"
     # Without these extensions the bytes still go as they are: re-encoding breaks signatures.
-    if not raw.isascii():
+    if not (is_ascii or raw.isascii()):
         if extensions.eight_bit:
             command += " BODY=8BITMIME"
         needs_utf8 = needs_utf8 or not _header_block(raw).isascii()
@@ -71,6 +77,8 @@ def fit_envelope(
 
 
 def _is_one_path(address: str) -> bool:
+    if _PLAIN_PATH.fullmatch(address):
+        return True
     return _CONTROL.search(address) is None and _PATH.fullmatch(address) is not None
 
 

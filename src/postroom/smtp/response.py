@@ -1,6 +1,7 @@
 """Reads a server's replies from bytes that arrive in pieces of any size."""
 
 import re
+from dataclasses import field
 
 from postroom.model.outcome import Phase
 from postroom.model.value import value
@@ -22,10 +23,10 @@ class Response:
     code: int | None
     status: str | None
     text: str
+    positive: bool = field(init=False, repr=False)
 
-    @property
-    def positive(self) -> bool:
-        return self.code is not None and self.code < 400
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "positive", self.code is not None and self.code < 400)
 
     def __str__(self) -> str:
         return " ".join(str(part) for part in (self.code, self.status, self.text) if part)
@@ -54,31 +55,45 @@ class ResponseParser:
         self._status: str | None = None
         self._lines: list[str] = []
         self._size = 0
-        self._last: dict[Phase, tuple[bytes, Response]] = {}
-
-    @property
-    def has_unread(self) -> bool:
+        self._last: dict[Phase, tuple[bytes, int, Response]] = {}
+        self.has_unread = False
         """Whether anything has arrived beyond the replies already read, if only a byte."""
-        return self._position < len(self._buffer) or bool(self._lines)
 
     def feed(self, data: bytes) -> None:
-        self._buffer = self._buffer[self._position :] + data
-        self._position = 0
+        if self.has_unread:
+            data = self._buffer[self._position :] + data
+        self._buffer, self._position = data, 0
+        if data:
+            self.has_unread = True
 
     def read(self, phase: Phase) -> Response | None:
         """The next whole reply, or None until more arrives. Raises Garbage."""
         start = self._position
-        if self._lines:
-            return self._parse(phase)
+        response: Response | None
         # A server answers most commands in the same words each time, and parsing costs more.
-        last = self._last.get(phase)
+        last = None if self._lines else self._last.get(phase)
         if last is not None and self._buffer.startswith(last[0], start):
-            self._position += len(last[0])
-            return last[1]
-        response = self._parse(phase)
-        if response is not None:
-            self._last[phase] = self._buffer[start : self._position], response
+            _, size, response = last
+            self._position += size
+        else:
+            is_begun = bool(self._lines)
+            if (response := self._parse(phase)) is None:
+                return None
+            if not is_begun:
+                words = self._buffer[start : self._position]
+                self._last[phase] = words, len(words), response
+        self.has_unread = self._position < len(self._buffer)
         return response
+
+    def words_of(self, *responses: Response) -> bytes | None:
+        """The bytes that these replies were read from, if they are still known."""
+        words = b""
+        for response in responses:
+            last = self._last.get(response.phase)
+            if last is None or last[2] is not response:
+                return None
+            words += last[0]
+        return words
 
     def _parse(self, phase: Phase) -> Response | None:
         while (line := self._read_line()) is not None:

@@ -22,3 +22,7 @@ def stuffed(raw: bytes, block_size: int = BLOCK_SIZE) -> Iterator[bytes | memory
             yield raw if len(raw) <= block_size else memoryview(raw)[start:end]
     if raw and not raw.endswith(b"\r\n"):
         yield b"\r\n"
+
+
+def needs_no_stuffing(raw: bytes) -> bool:
+    return raw.endswith(b"\r\n") and raw[:1] != b"." and _LEADING_DOT.search(raw) is None

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from postroom.model.attempt import Want
+from postroom.model.email import Composed
 from postroom.model.time import Instant
 from postroom.store.rows import Row, to_json
-from postroom.store.tables import Columns
+from postroom.store.tables import EVENTS, Columns
 
 T = TypeVar("T")
 
@@ -55,6 +56,10 @@ class Transaction(ABC):
     """Counts events but `queued`. Conditions on `type` and `at` follow."""
     SENT: ClassVar[str]
     """Counts the recipients that are sent."""
+    USERS_OF_BODY: ClassVar[str] = "SELECT id FROM postroom_messages WHERE body = b.number"
+    """The mail that needs the body which is called b."""
+    HAS_REFUSED_SENDER: ClassVar[str]
+    """Tests a delivery's reply, in the words of the index that holds those which pass."""
     LOCK: ClassVar[str] = ""
     LOCK_OR_SKIP: ClassVar[str] = ""
     """These end a SELECT, and lock its rows of the table that is called d."""
@@ -92,6 +97,13 @@ class Transaction(ABC):
     def update(self, columns: Columns, rows: Sequence[Row]) -> int:
         """Says how many rows matched. No two of `rows` may match the same one."""
 
+    def add_events(self, rows: Sequence[Row]) -> None:
+        """In the order of `EVENTS`."""
+        self.insert(EVENTS, rows)
+
+    def count_sent(self, more: int) -> None:  # noqa: B027
+        """For a database that keeps `SENT` as a number. `more` may be negative."""
+
     @abstractmethod
     def has_schema(self) -> bool: ...
 
@@ -124,8 +136,11 @@ class Transaction(ABC):
         """Rising numbers for new messages, good until the next call."""
 
     @abstractmethod
-    def store_bodies(self, contents: Mapping[bytes, bytes]) -> dict[bytes, int]:
-        """From hash to content, and from hash to number. None is erased before the commit."""
+    def store_bodies(self, contents: Mapping[int, Composed]) -> dict[bytes, int]:
+        """From a message's number to its content, and from each hash to the body's number.
+
+        None is erased before the commit.
+        """
 
     @abstractmethod
     def drop_bodies(self, numbers: Collection[int], sensitive: bool) -> None:
@@ -162,8 +177,9 @@ class Transaction(ABC):
     def take_over(self) -> None:  # noqa: B027
         """Waits for every other writer and keeps them out, for work that may take long."""
 
-    def resume_numbering(self) -> None:  # noqa: B027
-        """After rows were inserted with numbers of their own."""
+    @abstractmethod
+    def finish_loading(self) -> None:
+        """After another store's rows were inserted as they are: brings numbers and counts along."""
 
     @abstractmethod
     def flaws(self) -> Iterator[str]:

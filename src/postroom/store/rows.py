@@ -84,14 +84,11 @@ def read_delivery(row: Row) -> Delivery:
 
 def delivery_state(delivery: Delivery, reply: str | None) -> Row:
     """The columns that change, in the order of DELIVERY_COLUMNS, and then the primary key."""
-    (
-        message, position, _, _, status, due_at, first_due_at, review_at, lane, destination, token,
-        mark, doubts, pinned, attempts, last_attempt_at, reason, provider_id, _, _,
-    ) = delivery  # fmt: skip
+    d = delivery
     return (
-        str(status), due_at, first_due_at, review_at, lane, destination, token, int(mark),
-        " ".join(doubts), int(pinned), attempts, last_attempt_at, reason, provider_id, reply,
-        message, position,
+        str(d.status), d.due_at, d.first_due_at, d.review_at, d.lane, d.destination, d.token,
+        int(d.mark), " ".join(d.doubts), int(d.pinned), d.attempts, d.last_attempt_at, d.reason,
+        d.provider_id, reply, d.message, d.position,
     )  # fmt: skip
 
 

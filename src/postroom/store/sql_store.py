@@ -165,7 +165,7 @@ class SqlStore:
     def mark(self, requests: Sequence[MarkRequest]) -> list[bool]:
         return self._write(lambda db, now: attempts.mark(db, requests, now))
 
-    def settle(self, rules: Rules, settlements: Sequence[Settlement]) -> list[list[Change]]:
+    def settle(self, rules: Rules, settlements: Sequence[Settlement]) -> list[Sequence[Change]]:
         return self._write(lambda db, now: attempts.settle(db, rules, settlements, now))
 
     def renew(self, rules: Rules, presence: Presence) -> None:

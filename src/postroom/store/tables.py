@@ -56,10 +56,12 @@ class Columns:
     table: str
     names: tuple[str, ...]
     by: tuple[str, ...] = ()
+    also: tuple[str, ...] = ()
+    """Assignments in SQL that an update makes in every row, and so need not be sent with each."""
 
 
-def columns(table: str, names: str, by: str = "") -> Columns:
-    return Columns(table, tuple(names.split()), tuple(by.split()))
+def columns(table: str, names: str, by: str = "", also: tuple[str, ...] = ()) -> Columns:
+    return Columns(table, tuple(names.split()), tuple(by.split()), also)
 
 
 @lru_cache

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
@@ -19,8 +19,9 @@ Answer = TypeVar("Answer")
 
 _Operation: TypeAlias = Callable[[list[Any]], Sequence[Any]]
 _Listener: TypeAlias = Callable[[Any, Any], None]
-_Request: TypeAlias = tuple[_Operation, Any, _Listener]
-_Reply: TypeAlias = tuple[_Listener, Any, Any]
+_Request: TypeAlias = tuple[_Operation, Any, _Listener, bool]
+"""The last says that its answer can wait."""
+_Reply: TypeAlias = tuple[_Request, Any]
 
 
 class Committer:
@@ -28,12 +29,16 @@ class Committer:
 
     The loop and that thread cannot run Python at the same time, but the loop can run during an
     fsync. So a round's answers are held until the next round has only its commit left to do.
+    If no round is due, they go at once, but for those that nothing waits for.
     """
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.in_spare_time: Callable[[], object] | None = None
+        """Work that holds nothing up, for the loop to do while a commit is being synced."""
         self._requests: deque[_Request] = deque()
         self._replies: deque[_Reply] = deque()
+        self._spare_time_replies: deque[_Reply] = deque()
         self._asked = self._due = self._taken = 0
         """Requests are counted, and the thread commits until it has taken all that are due."""
         self._pacer = Pacer(self._begin_round)
@@ -53,9 +58,10 @@ class Committer:
         """`operation` takes a batch and answers for each item. Answers come after the commit.
 
         An item's answer is an exception if it failed, or if the operation answered with one.
-        `is_followed` says that another write is about to come, whose commit this one can share.
+        `is_followed` says that another write is about to come, whose commit this one can share,
+        and that the answer is in no hurry.
         """
-        self._requests.append((operation, item, listener))
+        self._requests.append((operation, item, listener, is_followed))
         self._asked += 1
         self._unanswered += 1
         self._pacer.note_write(is_followed)
@@ -67,7 +73,10 @@ class Committer:
         is_followed: bool = False,
     ) -> asyncio.Future[Answer]:
         answer = asyncio.get_running_loop().create_future()
-        self.ask(operation, item, partial(_fulfil, answer), is_followed)
+        self._requests.append((operation, item, partial(_fulfil, answer), False))
+        self._asked += 1
+        self._unanswered += 1
+        self._pacer.note_write(is_followed)
         return answer
 
     def submit_for_client(
@@ -103,12 +112,15 @@ class Committer:
         if self._bell is None:
             self._bell = SimpleQueue()
             work = partial(
-                self._work, partial(loop.call_soon_threadsafe, self._release), self._bell
+                self._work,
+                lambda everything: loop.call_soon_threadsafe(self._release, everything),
+                self._bell,
             )
             threading.Thread(target=work, name="postroom-writer", daemon=True).start()
         self._bell.put(True)
-        if self._patience is None:
-            self._patience = loop.call_later(LONGEST_HOLD_SECONDS, self._lose_patience)
+        if self._patience is not None:
+            self._patience.cancel()
+        self._patience = loop.call_later(LONGEST_HOLD_SECONDS, self._lose_patience)
 
     def _lose_patience(self) -> None:
         """The next round may be waiting for another process, and answers must not wait with it."""
@@ -116,29 +128,38 @@ class Committer:
         if self._unanswered:
             loop = asyncio.get_running_loop()
             self._patience = loop.call_later(LONGEST_HOLD_SECONDS, self._lose_patience)
-        self._release()
+        self._release(everything=True)
 
-    def _release(self) -> None:
+    def _release(self, everything: bool) -> None:
         try:
-            while self._replies:
-                listener, item, answer = self._replies.popleft()
-                self._unanswered -= 1
-                listener(item, answer)
+            self._answer(self._replies)
+            if everything:
+                self._answer(self._spare_time_replies)
+                if self.in_spare_time is not None:
+                    self.in_spare_time()
         except BaseException:
             # The loop reports it. The other answers have no one else to wait for.
-            asyncio.get_running_loop().call_soon(self._release)
+            asyncio.get_running_loop().call_soon(self._release, everything)
             raise
         if not self._unanswered:
             self._all_answered.set()
 
-    def _work(self, release: Callable[[], object], bell: "SimpleQueue[bool]") -> None:
+    def _answer(self, replies: deque[_Reply]) -> None:
+        while replies:
+            (_, item, listener, _), answer = replies.popleft()
+            self._unanswered -= 1
+            listener(item, answer)
+
+    def _work(self, release: Callable[[bool], object], bell: "SimpleQueue[bool]") -> None:
         while bell.get():
             while self._taken < self._due:
-                self._replies.extend(self._commit_round(release))
+                for reply in self._commit_round(release):
+                    can_wait = reply[0][3] and not isinstance(reply[1], Exception)
+                    (self._spare_time_replies if can_wait else self._replies).append(reply)
             if self._replies:
-                release()
+                release(False)
 
-    def _commit_round(self, release: Callable[[], object]) -> list[_Reply]:
+    def _commit_round(self, release: Callable[[bool], object]) -> list[_Reply]:
         taken: list[_Request] = []
 
         def take() -> list[_Request]:
@@ -149,14 +170,14 @@ class Committer:
 
         def write() -> list[_Reply]:
             replies = _run(take())
-            if self._replies:
-                release()
+            if self._replies or self._spare_time_replies:
+                release(True)
             return replies
 
         try:
             return self._store.together(write)
         except Unavailable as error:
-            return [(listener, item, error) for _, item, listener in taken or take()]
+            return [(request, error) for request in taken or take()]
         except Exception:
             # Nothing was written. One bad item must fail alone.
             return [self._commit_alone(request) for request in taken or take()]
@@ -165,18 +186,16 @@ class Committer:
         try:
             return self._store.together(partial(_run, [request]))[0]
         except Exception as error:
-            _, item, listener = request
-            return listener, item, error
+            return request, error
 
 
 def _run(requests: list[_Request]) -> list[_Reply]:
-    batches: dict[_Operation, list[_Request]] = {}
+    batches: defaultdict[_Operation, list[_Request]] = defaultdict(list)
     for request in requests:
-        batches.setdefault(request[0], []).append(request)
+        batches[request[0]].append(request)
     replies: list[_Reply] = []
     for operation, batch in batches.items():
-        _, items, listeners = zip(*batch, strict=True)
-        replies += zip(listeners, items, operation(list(items)), strict=True)
+        replies += zip(batch, operation([request[1] for request in batch]), strict=True)
     return replies
 
 

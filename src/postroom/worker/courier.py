@@ -4,10 +4,9 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from postroom.model.attempt import Attempt, MarkRequest, Stop
 from postroom.model.errors import Unavailable
@@ -16,6 +15,7 @@ from postroom.model.store import Query, Store
 from postroom.model.time import SECOND
 from postroom.model.transport import MarkRefused, Parcel, Transport
 from postroom.policy import return_paths
+from postroom.smtp.stuffing import needs_no_stuffing
 from postroom.transports.hooks import call_hook, describe
 from postroom.transports.signing import Signer
 from postroom.worker.committer import Committer
@@ -43,6 +43,13 @@ class Courier:
         self._committer = committer
         self._threads = threads
         self._memory = Memory()
+        self._packed: dict[str, Parcel | None] = {}
+        """By token."""
+
+    def pack(self, attempts: Iterable[Attempt]) -> None:
+        """Does beforehand what these would do first, and forgets what it did for any others."""
+        known = self._packed
+        self._packed = {each.token: known.get(each.token) or _packed(each) for each in attempts}
 
     async def carry(self, errand: Errand) -> Mapping[str, Result] | Stop:
         """Whatever goes wrong, the ending is true to whether the mail can have left."""
@@ -52,11 +59,18 @@ class Courier:
                 return Stop.SUPPRESSED
             if errand.can_send is not None and (stop := await self._ask(errand.can_send, attempt)):
                 return stop
-            if attempt.raw is not None:
-                return await self._deliver(errand, attempt.raw)
-            async with self._memory.room_for(attempt.size):
-                raw = await asyncio.to_thread(self._store.content, attempt.deliveries[0].terms.id)
-                return Stop.DAMAGED if raw is None else await self._deliver(errand, raw)
+            parcel = self._packed.pop(attempt.token, None)
+            if parcel is not None and errand.signer is None:
+                results = await self._deliver(errand, parcel)
+            elif (raw := attempt.body.sound()) is not None:
+                results = await self._deliver(errand, _parcel(attempt, _signed(errand, raw)))
+            elif (large := await self._deliver_large(errand)) is not None:
+                results = large
+            else:
+                return Stop.DAMAGED
+            if attempt.return_path is None:
+                return results
+            return {address: _without_return_path(each) for address, each in results.items()}
         except MarkRefused:
             return Stop.INTERRUPTED
         except Unavailable as error:
@@ -88,15 +102,21 @@ class Courier:
             log.error("%s: can_send raised %s", id, describe(error))
         return Stop.CAN_SEND_FAILED
 
-    async def _deliver(self, errand: Errand, raw: bytes) -> Mapping[str, Result]:
-        attempt, transport = errand.attempt, errand.transport
-        terms = attempt.deliveries[0].terms
-        recipients = tuple([each.address for each in attempt.deliveries])
-        repeated = any([each.doubts for each in attempt.deliveries])  # noqa: C419
+    async def _deliver_large(self, errand: Errand) -> Mapping[str, Result] | None:
+        """None if its body is damaged."""
+        attempt = errand.attempt
+        async with self._memory.room_for(attempt.size):
+            raw = await asyncio.to_thread(self._store.content, attempt.deliveries[0].terms.id)
+            if raw is None:
+                return None
+            if errand.signer is not None:
+                raw = await asyncio.to_thread(_signed, errand, raw)
+            return await self._deliver(errand, _parcel(attempt, raw))
 
+    def _deliver(self, errand: Errand, parcel: Parcel) -> Awaitable[Mapping[str, Result]]:
         async def commit_to_send(accepted: Sequence[str], *, repeat_safe: bool = False) -> None:
             errand.committed = True
-            request = MarkRequest(attempt, frozenset(accepted), repeat_safe)
+            request = MarkRequest(errand.attempt, frozenset(accepted), repeat_safe)
             try:
                 written = await self._committer.submit(self._store.mark, request)
             except Unavailable as error:
@@ -105,18 +125,34 @@ class Courier:
             if not written:
                 raise MarkRefused
 
-        if errand.signer is not None and terms.provenance.is_vouched_for:
-            # Signed at the mail's own time, so that every attempt has the same bytes.
-            sign = partial(errand.signer.sign, raw, terms.created_at // SECOND)
-            raw = sign() if attempt.raw is not None else await asyncio.to_thread(sign)
-        sender = attempt.return_path or terms.sender
-        parcel = Parcel(
-            terms.id, sender, recipients, raw, terms.created_at, repeated, attempt.token
-        )
-        results = await transport.deliver(parcel, commit_to_send)
-        if attempt.return_path is None:
-            return results
-        return {address: _without_return_path(result) for address, result in results.items()}
+        return errand.transport.deliver(parcel, commit_to_send)
+
+
+def _packed(attempt: Attempt) -> Parcel | None:
+    raw = attempt.body.sound()
+    return None if raw is None else _parcel(attempt, raw, raw.isascii() and needs_no_stuffing(raw))
+
+
+def _parcel(attempt: Attempt, raw: bytes, is_plain: bool = False) -> Parcel:
+    terms = attempt.deliveries[0].terms
+    recipients, repeated = [], False
+    for delivery in attempt.deliveries:
+        recipients.append(delivery.address)
+        repeated = repeated or bool(delivery.doubts)
+    sender, token = attempt.return_path or terms.sender, attempt.token
+    return Parcel(
+        terms.id, sender, tuple(recipients), raw, terms.created_at, repeated, token, is_plain
+    )
+
+
+def _signed(errand: Errand, raw: bytes) -> bytes:
+    if errand.signer is None:
+        return raw
+    terms = errand.attempt.deliveries[0].terms
+    if not terms.provenance.is_vouched_for:
+        return raw
+    # Signed at the mail's own time, so that every attempt has the same bytes.
+    return errand.signer.sign(raw, terms.created_at // SECOND)
 
 
 def _without_return_path(result: Result) -> Result:

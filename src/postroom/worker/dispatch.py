@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 
 from postroom.model.attempt import Attempt, Settlement, Stop
 from postroom.model.store import Store
@@ -49,6 +50,9 @@ class Dispatch:
         self._retiring: set[asyncio.Task[None]] = set()
         self._slots: dict[asyncio.Task[None], Errand] = {}
         self._look_for_stuck_at = 0.0
+        self._ahead: dict[Load, None] = {}
+        """Those that have had mail claimed ahead."""
+        committer.in_spare_time = self._pack_next
 
     def connections(self) -> dict[str, int]:
         return self._scheduler.connections(self._fleet.open_connections)
@@ -74,9 +78,18 @@ class Dispatch:
             self._recorder.leases.update(attempt.token for each in granted for attempt in each)
             for load in list(map(self._scheduler.granted, wants, granted)):
                 self._fill_slots(load)
+                if load.claimed:
+                    self._ahead[load] = None
             if any(granted):
                 return sum(map(len, granted))
         return 0
+
+    def _pack_next(self) -> None:
+        """Readies the mail that will follow the running attempts."""
+        self._ahead = {load: None for load in self._ahead if load.claimed}
+        self._courier.pack(
+            attempt for load in self._ahead for attempt in islice(load.claimed, load.running)
+        )
 
     def give_back_stuck(self) -> None:
         """Mail that was claimed ahead must not wait for a destination that has turned slow."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from postroom.model.attempt import Settlement
 from postroom.model.delivery import Change
@@ -20,8 +20,8 @@ class Recorder:
     def __init__(
         self,
         committer: Committer,
-        settle: Callable[[list[Settlement]], list[list[Change]]],
-        on_recorded: Callable[[Settlement, list[Change]], None],
+        settle: Callable[[list[Settlement]], list[Sequence[Change]]],
+        on_recorded: Callable[[Settlement, Sequence[Change]], None],
     ) -> None:
         self._committer = committer
         self._settle = settle
@@ -51,7 +51,7 @@ class Recorder:
         self._trouble = trouble or self._trouble
         self._committer.ask(self._settle, settlement, self._answered, is_followed)
 
-    def _answered(self, settlement: Settlement, answer: list[Change] | Exception) -> None:
+    def _answered(self, settlement: Settlement, answer: Sequence[Change] | Exception) -> None:
         token = settlement.attempt.token
         if isinstance(answer, Exception):
             if isinstance(answer, Unavailable) and self._try_again(settlement, answer):

@@ -107,7 +107,7 @@ class Scheduler:
 
     def start(self, load: Load) -> Attempt | None:
         """The next claimed attempt, if there is room for it."""
-        if not load.claimed or load.running >= int(load.window.size) or self._free(load) <= 0:
+        if not load.claimed or load.running + 1 > load.window.size or self._free(load) <= 0:
             return None
         attempt = load.claimed.popleft()
         self._occupy(load, 1)
@@ -226,6 +226,8 @@ class Scheduler:
             kept = 0 if load.destination.name == MAILDIR_LANE else PER_LOCAL_DESTINATION
             return LOCAL_CAPACITY - kept - self._running[True]
         free = self.setup.settings.delivery.concurrency - self._running[False]
+        if self.setup.routing.has_one_remote_destination:
+            return free
         may_dip = load.running == 0 and not load.slow
         return max(free - self._reserve(), min(free, 1) if may_dip else 0)
 

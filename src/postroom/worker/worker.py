@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from postroom.model.attempt import Outlook, Presence, Settlement
@@ -261,10 +261,10 @@ class Worker:
         )
         return left if self._only is None else {}, now if waiting else None
 
-    def _settle(self, settlements: list[Settlement]) -> list[list[Change]]:
+    def _settle(self, settlements: list[Settlement]) -> list[Sequence[Change]]:
         return self._store.settle(self._setup.rules, settlements)
 
-    def _recorded(self, settlement: Settlement, changes: list[Change]) -> None:
+    def _recorded(self, settlement: Settlement, changes: Sequence[Change]) -> None:
         if settlement.attempt.deliveries[0].terms.sensitive:
             self._upkeep.purge_soon()
         self._webhooks.note_news()

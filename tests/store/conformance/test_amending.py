@@ -6,6 +6,7 @@ from postroom.model.delivery import Change, Step
 from postroom.model.errors import Conflict, InvalidInput, NotFound
 from postroom.model.status import IllegalTransition, Status
 from postroom.model.time import to_datetime
+from postroom.model.value import changed
 from tests.store.driver import (
     ACCEPTED,
     DAY,
@@ -124,8 +125,8 @@ def test_a_move_that_the_table_lacks_writes_nothing_at_all(post, path):
     def decide(deliveries, has_content, now):
         queued, sent = deliveries
         return [
-            Change(queued, [Step(queued._replace(status=Status.CANCELLED), "cancelled")]),
-            Change(sent, [Step(sent._replace(status=Status(each)), each) for each in path]),
+            Change(queued, [Step(changed(queued, status=Status.CANCELLED), "cancelled")]),
+            Change(sent, [Step(changed(sent, status=Status(each)), each) for each in path]),
         ]
 
     id = post.send(to=[A, B])

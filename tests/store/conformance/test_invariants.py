@@ -92,7 +92,7 @@ class Post(RuleBasedStateMachine):
     @rule(count=st.integers(1, 2))
     def claim(self, count):
         for attempt in self.post.claim(count):
-            assert attempt.raw == self.bodies[ids([attempt])[0]]
+            assert attempt.body.sound() == self.bodies[ids([attempt])[0]]
             self.running.append(Running(attempt))
 
     @precondition(lambda self: any(not each.marked for each in self.running))
@@ -176,6 +176,10 @@ class Post(RuleBasedStateMachine):
                 self.check_recipient(receipt, recipient, histories[receipt.id, recipient.address])
         counted = Counter(each.status for receipt in receipts for each in receipt.recipients)
         assert +Counter(self.post.store.census().recipients) == counted
+        told = Counter(event.type for event in events if event.type != "queued")
+        if told:
+            trend = self.post.store.trend(list(told), [0, self.clock.now + HOUR])
+            assert trend == {type: [count] for type, count in told.items()}
         if counted["queued"] or counted["sending"]:
             assert self.post.store.outlook(False, lambda lanes: {}).review_at is not None
 

@@ -34,7 +34,7 @@ def test_mail_outlives_the_store_that_recorded_it(post, open_driver):
     body = bytes(range(256))
     id = post.send(body=body)
     post.store.close()
-    assert open_driver().start().raw == body
+    assert open_driver().start().body.sound() == body
     assert open_driver().store.content(id) == body
 
 

@@ -8,6 +8,7 @@ from postroom.model.errors import PolicyRefused
 from postroom.model.status import Status
 from postroom.model.store import Quotas
 from postroom.model.time import MINUTE
+from postroom.model.value import changed
 from tests.store.driver import (
     ACCEPTED,
     HOUR,
@@ -140,7 +141,7 @@ def test_capped_mail_uses_up_no_ceiling(post):
 
 def bounce(post, id):
     def decide(deliveries, has_content, now):
-        return [Change(each, [Step(each._replace(status=Status.BOUNCED))]) for each in deliveries]
+        return [Change(each, [Step(changed(each, status=Status.BOUNCED))]) for each in deliveries]
 
     post.attempt(ACCEPTED)
     post.store.amend(id, decide)

@@ -136,7 +136,7 @@ def test_sensitive_mail_is_erased_with_its_last_result(post, clock):
     post.attempt({A: ACCEPTED, B: DEFERRED})
     assert secrets(post, id) == KEPT
     clock.advance(HOUR)
-    assert post.attempt(REJECTED).raw == b"Hello"
+    assert post.attempt(REJECTED).body.sound() == b"Hello"
     assert secrets(post, id) == ERASED
     assert post.send(to=[A, B], key="k") == id
 
@@ -164,5 +164,22 @@ def test_an_unknown_recipients_deadline_does_not_erase_what_another_needs(post):
     id = post.send(to=[A, B], sensitive=True)
     post.attempt({A: SILENCE, B: DEFERRED})
     post.wait(GIVE_UP)
-    assert post.attempt(ACCEPTED).raw == b"Hello"
+    assert post.attempt(ACCEPTED).body.sound() == b"Hello"
     assert secrets(post, id) == ERASED
+
+
+def test_a_shared_body_outlives_the_receipt_that_brought_it_and_no_other_takes_its_place(post):
+    def send_and_forget(body):
+        post.send(body=body)
+        post.attempt(ACCEPTED)
+        assert post.store.purge(0, 0, 10).receipts == 1
+
+    first = post.send(body=b"Shared")
+    second = post.send(body=b"Shared", send_at=post.clock.now + HOUR)
+    post.attempt(ACCEPTED)
+    post.store.purge(0, 0, 10)
+    assert post.find() == [second] != [first]
+    send_and_forget(b"Other")
+    send_and_forget(b"Shared")
+    later = post.send(body=b"Later", send_at=post.clock.now + HOUR)
+    assert [post.store.content(id) for id in (second, later)] == [b"Shared", b"Later"]

@@ -104,7 +104,7 @@ def test_a_damaged_body_is_never_handed_out_and_spoils_no_other(post, connect):
         db.execute("UPDATE postroom_bodies SET data = 'Won' WHERE data = ?", (b"One",))
     attempts = post.claim()
     assert ids(attempts) == [damaged, sound]
-    assert [attempt.raw for attempt in attempts] == [None, b"Two"]
+    assert [attempt.body.sound() for attempt in attempts] == [None, b"Two"]
     assert post.store.content(damaged) is None
     post.send(body=b"One")
     assert post.store.content(damaged) == b"One"
@@ -173,3 +173,16 @@ def test_a_read_does_not_change_the_stamp(post, open_driver):
     post.find()
     other.find()
     assert post.store.stamp() == stamp
+
+
+def test_a_body_is_stored_though_an_older_one_has_its_messages_number(post, connect):
+    """As after an import from PostgreSQL, which numbers bodies by themselves."""
+    older = post.send(body=b"Older", send_at=post.clock.now + 1)
+    with connect() as db:
+        db.execute("UPDATE postroom_bodies SET number = 2")
+        db.execute("UPDATE postroom_messages SET body = 2")
+    newer = post.send(body=b"Newer")
+    assert [post.store.content(id) for id in (older, newer)] == [b"Older", b"Newer"]
+    post.attempt(ACCEPTED)
+    post.store.purge(0, 0, 10)
+    assert connect().execute("SELECT data FROM postroom_bodies").fetchall() == [(b"Older",)]

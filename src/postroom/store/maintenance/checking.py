@@ -32,7 +32,7 @@ def check(database: OwnDatabase, progress: Progress) -> Iterator[str]:
                 yield flaw
             yield from _in_every_row(db, progress)
             yield from malformations(db)
-            yield from _breaches(db, [*invariants.STATES, invariants.needless_bodies(db.dialect)])
+            yield from _breaches(db, [*invariants.STATES, invariants.needless_bodies(db)])
             yield from _stale_search_terms(db)
     except Unavailable as error:
         if not is_damaged:
@@ -146,7 +146,7 @@ def _in_every_row(db: Transaction, progress: Progress) -> Iterator[str]:
         for some in contents.in_batches(contents.every_row(db, columns)):
             yield from _wrong_values(batch := Batch(columns, some))
             for number in contents.damaged_bodies(batch):
-                for (id,) in db.rows("SELECT id FROM postroom_messages WHERE body = ?", number):
+                for (id,) in db.rows(db.USERS_OF_BODY.replace("b.number", f"{number:d}")):
                     yield f"mail {id}: its body does not match its hash"
             progress(done := done + len(some), total)
 

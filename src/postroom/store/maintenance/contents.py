@@ -24,8 +24,6 @@ TRANSIENT = ("postroom_workers", "postroom_connections")
 Progress: TypeAlias = Callable[[int, int], None]
 """Is told how much is done, and of how much."""
 
-_IS_NEEDED = "EXISTS (SELECT 1 FROM postroom_messages WHERE body = b.number)"
-
 
 class Batch(NamedTuple):
     columns: Columns
@@ -82,7 +80,9 @@ def every_row(db: Transaction, columns: Columns) -> Iterator[Row]:
         yield from db.stream(f"SELECT {', '.join(columns.names)} FROM {columns.table} {order}")
         return
     # Their sizes come first, since a page of bodies could be gigabytes.
-    sizes = db.stream(f"SELECT number, length(data) FROM {BODIES} b WHERE {_IS_NEEDED}")
+    sizes = db.stream(
+        f"SELECT number, length(data) FROM {BODIES} b WHERE EXISTS ({db.USERS_OF_BODY})"
+    )
     names = [f"CAST(data AS {db.BYTES})" if name == "data" else name for name in columns.names]
     for some in in_batches(sizes, lambda row: row[1]):
         yield from db.rows(
@@ -105,7 +105,7 @@ def damaged_bodies(batch: Batch) -> list[int]:
 def _twins(db: Transaction) -> dict[int, int]:
     """PostgreSQL may hold a hash twice. One is kept, and a sound one if there is any."""
     found = db.stream(
-        f"""SELECT sha256, number FROM {BODIES} b WHERE {_IS_NEEDED} AND sha256 IN
+        f"""SELECT sha256, number FROM {BODIES} b WHERE EXISTS ({db.USERS_OF_BODY}) AND sha256 IN
                 (SELECT sha256 FROM {BODIES} GROUP BY sha256 HAVING count(*) > 1)
             ORDER BY sha256, number"""
     )

@@ -39,5 +39,5 @@ def hold(db: Transaction, reason: Reason, rules: Rules, now: Instant) -> Holding
         ]
         ledger.save(db, changes, now)
         ends.update(change.after.status for change in changes)
-        place = changes[-1].before[:2]
+        place = changes[-1].before.place
     return Holding(ends[Status.UNKNOWN], ends[Status.QUEUED])

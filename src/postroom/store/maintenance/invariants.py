@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from postroom.policy.webhook_payloads import MOST_TERMS
+from postroom.store.database import Transaction
 
 
 class Invariant(NamedTuple):
@@ -142,12 +143,12 @@ STATES = (
 )
 
 
-def needless_bodies(dialect: str) -> Invariant:
+def needless_bodies(db: Transaction) -> Invariant:
     # PostgreSQL may put an erasure off until the next purge.
     is_put_off = "b.number IN (SELECT number FROM postroom_loose_bodies)"
     return Invariant(
         "body {}: no mail needs it, but it is not erased",
         f"""SELECT number FROM postroom_bodies b
-            WHERE NOT EXISTS (SELECT 1 FROM postroom_messages WHERE body = b.number)
-              AND NOT {is_put_off if dialect == "postgres" else "FALSE"}""",
+            WHERE NOT EXISTS ({db.USERS_OF_BODY})
+              AND NOT {is_put_off if db.dialect == "postgres" else "FALSE"}""",
     )

@@ -48,7 +48,7 @@ def replace_contents(db: Transaction, batches: Iterable[Batch], keep_pauses: boo
         counts[columns.table] += len(rows)
     for pause in pauses:
         destinations.save_pause(db, pause)
-    db.resume_numbering()
+    db.finish_loading()
     db.has_news = True
     return counts
 

@@ -1,6 +1,7 @@
 """The door's transaction. All is decided first, so a refusal has nothing to take back."""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from postroom.model.account import Account
@@ -20,9 +21,9 @@ from postroom.store.operations import accounts, lanes, records, suppressions
 from postroom.store.operations.precedents import Keyed, Original, Precedents, Recorded, look_up
 from postroom.store.operations.quotas import Capped, Tally
 from postroom.store.rows import repeat_digest
-from postroom.store.tables import EVENTS
 
 _NO_QUOTAS = Quotas()
+_NOTHING_TO_UNDO = nullcontext()
 
 
 @dataclass(slots=True)
@@ -55,17 +56,18 @@ def admit(
         for each in submissions
     ]
 
-    def decide(counting: Transaction) -> tuple[_Plan, list[list[Receipt] | PostroomError]]:
-        tally = Tally(counting, now)
+    def decide(tally: Tally | None) -> tuple[_Plan, list[list[Receipt] | PostroomError]]:
         clerk = _Clerk(known, precedents, suppressed, tally, iter(numbers), now)
         answers = list(map(clerk.consider, submissions, routed))
-        tally.save()
+        if tally is not None:
+            tally.save()
         return clerk.plan, answers
 
-    is_metered = any(each.quotas != _NO_QUOTAS for each in submissions) or any(
-        account and account.limit for account in known.values()
-    )
-    plan, answers = db.apart(decide) if is_metered else decide(db)
+    limits = [each for each in submissions if each.quotas != _NO_QUOTAS]
+    if limits or (known and any(account and account.limit for account in known.values())):
+        plan, answers = db.apart(lambda counting: decide(Tally(counting, now)))
+    else:
+        plan, answers = decide(None)
     _write(db, plan, precedents, now)
     return answers
 
@@ -81,7 +83,7 @@ def _write(db: Transaction, plan: _Plan, precedents: Precedents, now: Instant) -
         db.record_keys(rows, precedents.claimed)
     if plan.repeated:
         event = (DUPLICATE, now, node_name(), None, None, None)
-        db.insert(EVENTS, [(each.mail.number, each.position, *event) for each in plan.repeated])
+        db.add_events([(each.mail.number, each.position, *event) for each in plan.repeated])
 
 
 @dataclass(slots=True)
@@ -91,7 +93,8 @@ class _Clerk:
     accounts: Mapping[str, Account | None]
     precedents: Precedents
     suppressed: Set[str]
-    tally: Tally
+    tally: Tally | None
+    """None where nothing is limited."""
     numbers: Iterator[int]
     now: Instant
     plan: _Plan = field(default_factory=_Plan)
@@ -101,7 +104,7 @@ class _Clerk:
     def consider(self, submission: Submission, routed: bool) -> list[Receipt] | PostroomError:
         self.pending = _Plan()
         try:
-            with self.tally.all_or_none():
+            with _NOTHING_TO_UNDO if self.tally is None else self.tally.all_or_none():
                 mails = self._all(submission, routed)
         except (Conflict, Forbidden, KeyBusy, PolicyRefused) as refusal:
             return refusal
@@ -149,13 +152,15 @@ class _Clerk:
         number, key = next(self.numbers), message.key or submission.key
         account = self.accounts.get(message.provenance.account or "")
         gives_receipt = message.provenance.door.gives_receipt
-        barred = [each for each in outbound if self.suppressed and fold(each) in self.suppressed]
+        barred = [to for to in outbound if fold(to) in self.suppressed] if self.suppressed else ()
         if barred and len(barred) == len(message.content.recipients):
             if not gives_receipt:
                 raise Suppressed(barred[0])
             return records.refused(number, message, key, self.now, Reason.SUPPRESSED)
         try:
-            self.tally.take(submission.quotas, account, [to for to in outbound if to not in barred])
+            if self.tally is not None:
+                counted = [to for to in outbound if to not in barred]
+                self.tally.take(submission.quotas, account, counted)
         except Capped:
             if not gives_receipt:
                 raise

@@ -1,15 +1,16 @@
 """The writes of a running attempt. Each checks the attempt's token."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import compress
 
-from postroom.model.attempt import MarkRequest, Presence, Rules, Settlement, Stop
+from postroom.model.attempt import Attempt, MarkRequest, Presence, Rules, Settlement, Stop
 from postroom.model.delivery import REPORTS, Change, Delivery, Mark
 from postroom.model.outcome import Outcome
 from postroom.model.report import Report
 from postroom.model.time import Instant
 from postroom.policy import moves, repeats, settling
+from postroom.policy.plainly_sent import PlainlySent, is_plainly_sent
 from postroom.store.database import LIMITS, Transaction
 from postroom.store.operations import destinations, ledger, reports
 from postroom.store.rows import to_json
@@ -19,8 +20,7 @@ _MARKS = columns("postroom_deliveries", "mark", by="message position token")
 
 
 def mark(db: Transaction, requests: Sequence[MarkRequest], now: Instant) -> list[bool]:
-    firsts = [each.attempt.deliveries[0] for each in requests]
-    live = [not (moves.is_too_late(each, now) or repeats.has_lapsed(each, now)) for each in firsts]
+    live = [_may_leave(each.attempt.deliveries[0], now) for each in requests]
     timely = list(compress(requests, live))
     if _write_marks(db, timely):
         return live
@@ -31,11 +31,17 @@ def mark(db: Transaction, requests: Sequence[MarkRequest], now: Instant) -> list
     return [mark(db, [request], now)[0] for request in requests]
 
 
+def _may_leave(delivery: Delivery, now: Instant) -> bool:
+    has_lapsed = delivery.pinned and repeats.has_lapsed(delivery, now)
+    return not (has_lapsed or moves.is_too_late(delivery, now))
+
+
 def _write_marks(db: Transaction, requests: Sequence[MarkRequest], clear: bool = False) -> bool:
+    # By whether it is repeat-safe.
+    values = (0, 0) if clear else (int(Mark.SET), int(Mark.REPEAT_SAFE))
     rows = [
-        (value, each.message, each.position, request.attempt.token)
+        (values[request.repeat_safe], each.message, each.position, request.attempt.token)
         for request in requests
-        for value in [0 if clear else int(Mark.REPEAT_SAFE if request.repeat_safe else Mark.SET)]
         for each in request.attempt.deliveries
         if each.address in request.recipients
     ]
@@ -44,17 +50,27 @@ def _write_marks(db: Transaction, requests: Sequence[MarkRequest], clear: bool =
 
 def settle(
     db: Transaction, rules: Rules, settlements: Sequence[Settlement], now: Instant
-) -> list[list[Change]]:
+) -> list[Sequence[Change]]:
     if any([each.trip is not None or each.attempt.probe for each in settlements]):  # noqa: C419
         db.lock(LIMITS)
-    current = _as_they_stand(db, settlements)
-    answers = []
-    reported = []
+    touched = _touched(db, settlements)
+    plain: list[Settlement] = []
+    others: list[tuple[Settlement, list[Change]]] = []
+    answers: list[Sequence[Change]] = []
     for settlement in settlements:
-        changes: list[Change] = []
+        if settlement.attempt.token not in touched and is_plainly_sent(settlement):
+            plain.append(settlement)
+            answers.append(PlainlySent(settlement, now))
+        else:
+            changes: list[Change] = []
+            others.append((settlement, changes))
+            answers.append(changes)
+    current = _as_they_stand(db, [each.attempt for each, _ in others], touched)
+    reported = []
+    for settlement, changes in others:
         draw, is_report = rules.random(), settlement.attempt.destination == REPORTS
         for leased in settlement.attempt.deliveries:
-            key = (leased.message, leased.position)
+            key = leased.place
             delivery = current.get(key)
             if delivery is None or delivery.terms.id != leased.terms.id:
                 # It was settled by an operator and purged while this attempt stalled.
@@ -66,8 +82,7 @@ def settle(
                 # A late answer and its resend's answer can come in one batch.
                 current[key] = steps[-1].delivery
         destinations.note_health(db, settlement, rules, now)
-        answers.append(changes)
-    ledger.save(db, [change for changes in answers for change in changes], now, rules)
+    ledger.save(db, [change for _, changes in others for change in changes], now, rules, plain)
     # Last, since the result that a report is about may be in this very batch.
     for changes, delivery, said in reported:
         changes += reports.take(db, rules, delivery, said, now)
@@ -82,30 +97,40 @@ def _reports_in(settlement: Settlement, delivery: Delivery) -> Sequence[Report] 
     return result.reports if result.outcome is Outcome.ACCEPTED else None
 
 
-def _as_they_stand(
-    db: Transaction, settlements: Sequence[Settlement]
-) -> dict[tuple[int, int], Delivery]:
-    """Loads only what may differ from the attempts' own copies in a way that matters."""
+def _touched(db: Transaction, settlements: Sequence[Settlement]) -> set[str]:
+    """The attempts whose rows may differ from their own copies in a way that matters."""
     attempts = [settlement.attempt for settlement in settlements]
     # Under a live lease, only a late answer or the mark can have changed a row, and of marks only
     # a repeat-safe one has a say in what a result means.
-    tokens = db.rows(
-        f"""SELECT token FROM postroom_deliveries d
-            WHERE message {db.IN_NUMBERS} AND token {db.IN_TEXTS}
-              AND doubts = '' AND mark <> {Mark.REPEAT_SAFE:d} {db.LOCK}""",
-        to_json([attempt.deliveries[0].message for attempt in attempts]),
-        to_json([attempt.token for attempt in attempts]),
-    )
-    unchanged = Counter([token for (token,) in tokens])
-    current, stale = {}, set()
+    query = f"""SELECT token FROM postroom_deliveries d
+                WHERE message {db.IN_NUMBERS} AND token {db.IN_TEXTS}
+                  AND doubts = '' AND mark <> {Mark.REPEAT_SAFE:d} {db.LOCK}"""
+    messages = to_json([attempt.deliveries[0].message for attempt in attempts])
+    tokens = [attempt.token for attempt in attempts]
+    leased = [each for attempt in attempts for each in attempt.deliveries]
+    touched = {str(each.token) for each in leased if each.doubts}
+    # Nearly always, all are as they were, and counting them costs less than fetching them.
+    count = db.value(f"SELECT count(*) FROM ({query}) unchanged", messages, to_json(tokens))
+    if count == len(leased):
+        return touched
+    unchanged = Counter([token for (token,) in db.rows(query, messages, to_json(tokens))])
+    return touched | {
+        each.token for each in attempts if unchanged[each.token] != len(each.deliveries)
+    }
+
+
+def _as_they_stand(
+    db: Transaction, attempts: Sequence[Attempt], touched: Container[str]
+) -> dict[tuple[int, int], Delivery]:
+    current: dict[tuple[int, int], Delivery] = {}
+    stale: set[int] = set()
     for attempt in attempts:
-        for each in attempt.deliveries:
-            if unchanged[attempt.token] == len(attempt.deliveries) and not each.doubts:
-                current[each[:2]] = each
-            else:
-                stale.add(each.message)
+        if attempt.token in touched:
+            stale.update(each.message for each in attempt.deliveries)
+        else:
+            current.update((each.place, each) for each in attempt.deliveries)
     for message in sorted(stale):
-        current.update((each[:2], each) for each in ledger.load(db, message))
+        current.update((each.place, each) for each in ledger.load(db, message))
     return current
 
 

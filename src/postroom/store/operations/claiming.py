@@ -3,18 +3,18 @@
 import secrets
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from typing import NamedTuple
 
-from postroom.model.attempt import EVERYWHERE, Attempt, Pause, Rules, Want
+from postroom.model.attempt import EVERYWHERE, Attempt, Body, Pause, Rules, Want
 from postroom.model.delivery import Change, Delivery
 from postroom.model.time import Instant
+from postroom.model.value import changed, value
 from postroom.policy import moves, repeats
 from postroom.policy.pauses import Gate, gate, until_next_probe
 from postroom.policy.review import line_up
 from postroom.store.database import LIMITS, Transaction
 from postroom.store.operations import destinations, ledger, repeating
 from postroom.store.operations.meters import route_meter
-from postroom.store.rows import SELECT_DELIVERIES, read_delivery, sound_content, to_json
+from postroom.store.rows import SELECT_DELIVERIES, read_delivery, to_json
 
 # RFC 5321 §4.5.3.1.8: every server must take this many in one transaction.
 RECIPIENTS_PER_ATTEMPT = 100
@@ -23,7 +23,8 @@ LARGEST_INLINE = 256 * 1024
 MOST_STRAYS = 500
 
 
-class _Group(NamedTuple):
+@value
+class _Group:
     """The deliveries of one attempt."""
 
     token: str
@@ -110,17 +111,19 @@ def _lease(
     if repeats.is_keyed(want.destination):
         requests = repeating.as_requests(db, [each.deliveries for each in groups], rules, now)
         groups = [
-            group._replace(token=str(leased[0].token), deliveries=leased)
+            changed(group, token=str(leased[0].token), deliveries=leased)
             for group, leased in zip(groups, requests, strict=True)
             if leased
         ]
     ledger.save_leases(db, [each for group in groups for each in group.deliveries])
     contents = _small_contents(db, [group.deliveries[0].message for group in groups])
     return [
-        Attempt(token, want.lane, want.destination, tuple(leased), size, raw, probe, path, barred)
-        for token, leased, path, barred in groups
-        for size, raw in [contents[leased[0].message]]
-    ]
+        Attempt(
+            group.token, want.lane, want.destination, tuple(group.deliveries),
+            *contents[group.deliveries[0].message], probe, group.return_path, group.is_suppressed,
+        )
+        for group in groups
+    ]  # fmt: skip
 
 
 def _candidates(db: Transaction, want: Want, now: Instant) -> Generator[Delivery, None, None]:
@@ -140,7 +143,7 @@ def _candidates(db: Transaction, want: Want, now: Instant) -> Generator[Delivery
     yield from map(read_delivery, its_own)
 
 
-def _small_contents(db: Transaction, messages: list[int]) -> dict[int, tuple[int, bytes | None]]:
+def _small_contents(db: Transaction, messages: list[int]) -> dict[int, tuple[int, Body]]:
     if not messages:
         return {}
     rows = db.rows(
@@ -150,4 +153,4 @@ def _small_contents(db: Transaction, messages: list[int]) -> dict[int, tuple[int
             WHERE m.number {db.IN_NUMBERS}""",
         to_json(messages),
     )
-    return {number: (size, sound_content(*stored)) for number, size, *stored in rows}
+    return {number: (size, Body(sha256, data, trace)) for number, size, sha256, data, trace in rows}

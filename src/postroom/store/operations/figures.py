@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import chain, pairwise
 
-from postroom.model.outcome import SENDER_REFUSED
 from postroom.model.status import DELIVERY_STATUSES, Status
 from postroom.model.store import GAP_NOTES, Census, RefusedSender
 from postroom.model.time import Instant, earliest
@@ -83,12 +82,11 @@ def _oldest_unknown_at(db: Transaction) -> Instant | None:
 def _refused_senders(db: Transaction) -> list[RefusedSender]:
     """Their queued mail is the record, so nothing goes stale."""
     # The first condition is an index's own, and `|| ''` keeps the status index from leading.
-    start = f'["{SENDER_REFUSED}",'
     rows = db.rows(
         f"""SELECT (SELECT sender FROM postroom_messages WHERE number = d.message) AS sender,
                    destination, count(*)
             FROM postroom_deliveries d
-            WHERE substr(reply, 1, {len(start)}) = '{start}' AND status || '' = 'queued'
+            WHERE {db.HAS_REFUSED_SENDER} AND status || '' = 'queued'
             GROUP BY sender, destination ORDER BY count(*) DESC, sender
             LIMIT {MOST_REFUSED_SENDERS}"""
     )

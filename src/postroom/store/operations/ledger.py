@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from postroom.model.attempt import Cause, Rules
+from postroom.model.attempt import Cause, Rules, Settlement, Stop
 from postroom.model.delivery import Change, Delivery
-from postroom.model.status import OPEN, check_transition
+from postroom.model.status import OPEN, Status, check_transition
 from postroom.model.time import Instant
 from postroom.store.database import Transaction
 from postroom.store.node import node_name
@@ -21,7 +21,7 @@ from postroom.store.rows import (
     write_details,
     write_reply,
 )
-from postroom.store.tables import EVENTS, columns
+from postroom.store.tables import columns
 
 _STATES = columns(
     "postroom_deliveries",
@@ -31,8 +31,15 @@ _STATES = columns(
 )
 _LEASES = columns(
     "postroom_deliveries",
-    "status lane token destination review_at due_at first_due_at",
+    "token destination review_at due_at first_due_at",
     by="message position",
+    also=("status = 'sending'", "lane = NULL"),
+)
+_SENT = columns(
+    "postroom_deliveries",
+    "attempts last_attempt_at reply",
+    by="message position",
+    also=("status = 'sent'", "review_at = NULL", "token = NULL", "mark = 0", "reason = NULL"),
 )
 _STILL_OPEN = count_of_message("postroom_deliveries", "status IN ('queued', 'sending', 'unknown')")
 
@@ -58,15 +65,21 @@ def set_send_at(db: Transaction, message: int, send_at: Instant) -> None:
 
 
 def save(
-    db: Transaction, changes: Sequence[Change], now: Instant, rules: Rules | None = None
+    db: Transaction,
+    changes: Sequence[Change],
+    now: Instant,
+    rules: Rules | None = None,
+    plainly_sent: Sequence[Settlement] = (),
 ) -> None:
     """A worker gives its `rules`, by which the forwards and reports that are due get written."""
-    if not changes:
+    if not (changes or plainly_sent):
         return
     node = node_name()
     states: dict[tuple[int, int], Row] = {}
-    events = []
-    ended, reopened, sensitive = set(), set(), set()
+    events = _write_sent(db, plainly_sent, now, node) if plainly_sent else []
+    ended = {event[0] for event in events}
+    more_sent = len(events)
+    reopened, sensitive = set(), set()
     has_follow_ups = has_evidence = False
     for before, steps in changes:
         after, reply = before, write_reply(before.reply) if before.reply else None
@@ -79,8 +92,9 @@ def save(
             after = delivery
             if event is not None:
                 destination, said, more = write_details(details, after.reply, reply)
-                events.append((*after[:2], str(event), now, node, destination, said, more))
-        states[after[:2]] = delivery_state(after, reply)
+                events.append((*after.place, str(event), now, node, destination, said, more))
+        states[after.place] = delivery_state(after, reply)
+        more_sent += (after.status is Status.SENT) - (before.status is Status.SENT)
         if after.status not in OPEN:
             ended.add(after.message)
         else:
@@ -90,9 +104,12 @@ def save(
                 suppressions.lift_for_retry(db, after)
         if after.terms.sensitive and after.review_at is None:
             sensitive.add(after.message)
-    db.update(_STATES, list(states.values()))
+    if states:
+        db.update(_STATES, list(states.values()))
+    if more_sent:
+        db.count_sent(more_sent)
     if events:
-        db.insert(EVENTS, events)
+        db.add_events(events)
     # Two nodes that each end one of a message's deliveries must not both see the other's as open.
     db.lock_messages(ended | sensitive)
     if ended:
@@ -111,11 +128,30 @@ def save(
 def save_leases(db: Transaction, leased: Iterable[Delivery]) -> None:
     """`save` for the one move that has no event, and that every mail makes."""
     rows = [
-        ("sending", None, d.token, d.destination, d.review_at, d.due_at, d.first_due_at, *d[:2])
+        (d.token, d.destination, d.review_at, d.due_at, d.first_due_at, d.message, d.position)
         for d in leased
     ]
     if rows:
         db.update(_LEASES, rows)
+
+
+def _write_sent(
+    db: Transaction, settlements: Sequence[Settlement], now: Instant, node: str
+) -> list[Row]:
+    """Writes what `policy.plainly_sent` changes, and returns the events."""
+    states: list[Row] = []
+    events: list[Row] = []
+    for settlement in settlements:
+        attempt, ending = settlement.attempt, settlement.ending
+        assert not isinstance(ending, Stop)
+        for leased in attempt.deliveries:
+            message, position, result = leased.message, leased.position, ending[leased.address]
+            reply = write_reply(result.reply)
+            more = None if result.tls is None else to_json({"tls": result.tls})
+            states.append((leased.attempts + 1, now, reply, message, position))
+            events.append((message, position, "sent", now, node, attempt.destination, reply, more))
+    db.update(_SENT, states)
+    return events
 
 
 def _finish(db: Transaction, messages: Iterable[int], now: Instant) -> None:

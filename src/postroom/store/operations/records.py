@@ -14,7 +14,7 @@ from postroom.model.time import Instant, Span, earliest
 from postroom.store.database import Transaction
 from postroom.store.node import node_name
 from postroom.store.rows import Row, read_receipt, repeat_digest, to_json
-from postroom.store.tables import EVENTS, columns
+from postroom.store.tables import columns
 
 _MESSAGES = columns(
     "postroom_messages",
@@ -80,12 +80,12 @@ def _refusal(reason: Reason, now: Instant) -> _Start:
 def insert(db: Transaction, drafts: Sequence[Draft]) -> None:
     if not drafts:
         return
-    bodies = db.store_bodies({d.content.sha256: d.content.raw for d in drafts if d.content})
+    bodies = db.store_bodies({d.number: d.content for d in drafts if d.content})
     db.insert(_MESSAGES, [(*d.message, d.content and bodies[d.content.sha256]) for d in drafts])
     if tags := [(d.number, *tag) for d in drafts for tag in d.receipt.tags.items()]:
         db.insert(_TAGS, tags)
     db.insert(_DELIVERIES, [row for draft in drafts for row in draft.deliveries])
-    db.insert(EVENTS, [row for draft in drafts for row in draft.events])
+    db.add_events([row for draft in drafts for row in draft.events])
     db.has_news = True
 
 

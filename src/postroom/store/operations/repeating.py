@@ -4,6 +4,7 @@ from postroom.model.attempt import Rules
 from postroom.model.delivery import Change, Delivery
 from postroom.model.status import Status
 from postroom.model.time import Instant
+from postroom.model.value import changed
 from postroom.policy import moves, repeats
 from postroom.store.database import Transaction
 from postroom.store.operations import ledger
@@ -24,7 +25,7 @@ def as_requests(
         token, request = str(first.token), repeats.pending_request(first)
         if request is None:
             token = repeats.first_token(token, now)
-            requests.append([each._replace(token=token) for each in group if not each.pinned])
+            requests.append([changed(each, token=token) for each in group if not each.pinned])
         elif request in seen:
             requests.append([])
         else:

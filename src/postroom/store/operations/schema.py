@@ -14,7 +14,11 @@ class Migration(NamedTuple):
     """The release before it cannot run on the new schema."""
 
 
-MIGRATIONS = (Migration("001_outbox.sql"), Migration("002_counts.sql"))
+MIGRATIONS = (
+    Migration("001_outbox.sql"),
+    Migration("002_counts.sql"),
+    Migration("003_cheaper_writes.sql"),
+)
 
 
 def read_script(dialect: str, migration: Migration) -> str:

@@ -29,7 +29,7 @@ def insert(columns: Columns) -> str:
 @lru_cache
 def update(columns: Columns) -> str:
     values = _values(columns)
-    written = ", ".join(f"{name} = {values[name]}" for name in columns.names)
+    written = ", ".join([*(f"{name} = {values[name]}" for name in columns.names), *columns.also])
     matched = " AND ".join(f"{name} = {values[name]}" for name in columns.by)
     return f"UPDATE {columns.table} SET {written} FROM {GIVEN} WHERE {matched}"
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, 
 from operator import itemgetter
 
 from postroom.model.attempt import Want
+from postroom.model.email import Composed
 from postroom.model.time import Instant
 from postroom.store.database import Key, KeyClaim, Transaction
 from postroom.store.postgres import batches, bodies, key_races, wholesale
@@ -31,6 +32,7 @@ class PostgresTransaction(Transaction):
     # Both are counted in indexes.
     SENT = """SELECT (SELECT count(*) FROM postroom_deliveries)
                    - (SELECT count(*) FROM postroom_deliveries WHERE status <> 'sent')"""
+    HAS_REFUSED_SENDER = """substr(reply, 1, 18) = '["sender_refused",'"""
     LOCK = "FOR NO KEY UPDATE OF d"
     LOCK_OR_SKIP = "FOR NO KEY UPDATE OF d SKIP LOCKED"
     EVENT_ORDER = "id NULLS LAST, serial"
@@ -93,8 +95,8 @@ class PostgresTransaction(Transaction):
         query = "SELECT nextval('postroom_message_numbers') FROM generate_series(1, ?::integer)"
         return sorted(number for (number,) in self.rows(query, count))
 
-    def store_bodies(self, contents: Mapping[bytes, bytes]) -> dict[bytes, int]:
-        return bodies.store(self, contents)
+    def store_bodies(self, contents: Mapping[int, Composed]) -> dict[bytes, int]:
+        return bodies.store(self, {each.sha256: each.raw for each in contents.values()})
 
     def drop_bodies(self, numbers: Collection[int], sensitive: bool) -> None:
         bodies.drop(self, numbers)
@@ -165,7 +167,7 @@ class PostgresTransaction(Transaction):
     def take_over(self) -> None:
         wholesale.take_over(self)
 
-    def resume_numbering(self) -> None:
+    def finish_loading(self) -> None:
         wholesale.resume_numbering(self)
 
     def flaws(self) -> Iterator[str]:

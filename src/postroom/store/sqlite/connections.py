@@ -26,7 +26,7 @@ _PRAGMAS = (
     "PRAGMA temp_store = MEMORY",
     "PRAGMA cache_size = -16384",
     # Checkpoints sync twice, and copy the same index pages each time, so fewer are cheaper.
-    "PRAGMA wal_autocheckpoint = 4000",
+    "PRAGMA wal_autocheckpoint = 2000",
     "PRAGMA journal_size_limit = 67108864",
 )
 
@@ -53,12 +53,16 @@ def execute_when_free(connection: sqlite3.Connection, statement: str) -> None:
 
 @contextmanager
 def as_unavailable(path: Path) -> Iterator[None]:
-    """Turns trouble with the file into Unavailable. Errors that mean a bug pass through."""
     try:
         yield
     except sqlite3.DatabaseError as error:
-        if not is_trouble_with_file(error):
-            raise
+        _raise_unavailable(error, path)
+        raise
+
+
+def _raise_unavailable(error: sqlite3.DatabaseError, path: Path) -> None:
+    """For trouble with the file. An error that means a bug is left as it is."""
+    if is_trouble_with_file(error):
         cause = "another transaction is holding its write lock" if is_busy(error) else error
         raise Unavailable(f"the store {path} is unavailable: {cause}") from error
 
@@ -70,9 +74,14 @@ class Connections:
         self._borrowed = 0
         self._draining = False
         self._closed = False
-        self._state = threading.Condition()
+        self._make_lock()
         with _registry_lock:
             _registry.add(self)
+
+    def _make_lock(self) -> None:
+        # Entering the lock itself costs a tenth of what entering its condition does.
+        self._lock = threading.RLock()
+        self._state = threading.Condition(self._lock)
 
     def create_file(self) -> None:
         try:
@@ -87,7 +96,7 @@ class Connections:
     @contextmanager
     def borrow(self, purpose: str) -> Iterator[sqlite3.Connection]:
         """Connections are kept by purpose, because a connection's page cache suits its last use."""
-        with self._state:
+        with self._lock:
             while self._draining:
                 self._state.wait()
             if self._closed:
@@ -96,15 +105,17 @@ class Connections:
             idle = self._idle.setdefault(purpose, [])
             connection = idle.pop() if idle else None
         try:
-            with as_unavailable(self.path):
-                connection = connection or self._connect(purpose)
-                try:
-                    yield connection
-                finally:
-                    if connection.in_transaction:
-                        connection.rollback()
+            connection = connection or self._connect(purpose)
+            try:
+                yield connection
+            finally:
+                if connection.in_transaction:
+                    connection.rollback()
+        except sqlite3.DatabaseError as error:
+            _raise_unavailable(error, self.path)
+            raise
         finally:
-            with self._state:
+            with self._lock:
                 if connection is not None:
                     idle.append(connection)
                 self._borrowed -= 1
@@ -171,7 +182,7 @@ def _after_fork_in_parent() -> None:
 
 def _after_fork_in_child() -> None:
     for connections in _registry:
-        connections._state = threading.Condition()
+        connections._make_lock()
     _after_fork_in_parent()
 
 

@@ -3,13 +3,14 @@
 import sqlite3
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import lru_cache
 
 from postroom.model.attempt import Want
+from postroom.model.email import Composed
 from postroom.model.time import Instant
 from postroom.store.database import Key, Transaction
 from postroom.store.rows import COUNTS_TOWARDS_CAP, SELECT_DELIVERIES, Row, to_json
-from postroom.store.tables import KEYS, Columns, insert_one
+from postroom.store.sqlite import batches, counts
+from postroom.store.tables import EVENTS, KEYS, Columns
 
 _IN_LANE = f"{SELECT_DELIVERIES} AND d.lane = ?1 AND d.due_at <= ?2"
 _IN_TURN = "ORDER BY d.priority, d.due_at, d.message, d.position"
@@ -25,6 +26,10 @@ class SqliteTransaction(Transaction):
     BYTES = "BLOB"
     OUTCOMES = "SELECT coalesce(sum(events), 0) FROM postroom_outcomes WHERE"
     SENT = "SELECT recipients FROM postroom_sent"
+    USERS_OF_BODY = """
+        SELECT id FROM postroom_messages WHERE number = b.number AND body = b.number UNION ALL
+        SELECT id FROM postroom_messages WHERE body = b.number AND body <> number"""
+    HAS_REFUSED_SENDER = """reply >= '["sender_refused",' AND reply < '["sender_refused"-'"""
     BAD_ROW = (sqlite3.IntegrityError,)
 
     def __init__(self, connection: sqlite3.Connection) -> None:
@@ -37,10 +42,20 @@ class SqliteTransaction(Transaction):
         return self._connection.execute(sql, parameters).rowcount
 
     def insert(self, columns: Columns, rows: Sequence[Row]) -> None:
-        self._connection.executemany(insert_one(columns), rows)
+        batches.insert(self._connection, columns, rows)
 
     def update(self, columns: Columns, rows: Sequence[Row]) -> int:
-        return self._connection.executemany(_update(columns), rows).rowcount
+        return self._connection.executemany(batches.update(columns), rows).rowcount
+
+    def add_events(self, rows: Sequence[Row]) -> None:
+        self.insert(EVENTS, rows)
+        counts.add_outcomes(self, rows)
+
+    def count_sent(self, more: int) -> None:
+        counts.add_sent(self, more)
+
+    def finish_loading(self) -> None:
+        counts.count_anew(self)
 
     def has_schema(self) -> bool:
         return bool(self.value("SELECT 1 FROM sqlite_master WHERE name = 'postroom_schema'"))
@@ -52,12 +67,19 @@ class SqliteTransaction(Transaction):
         first = self.value("SELECT coalesce(max(number), 0) + 1 FROM postroom_messages")
         return range(first, first + count)
 
-    def store_bodies(self, contents: Mapping[bytes, bytes]) -> dict[bytes, int]:
-        return {sha256: self._store_body(sha256, data) for sha256, data in contents.items()}
+    def store_bodies(self, contents: Mapping[int, Composed]) -> dict[bytes, int]:
+        numbers: dict[bytes, int] = {}
+        for message, content in contents.items():
+            if content.sha256 not in numbers:
+                numbers[content.sha256] = self._store_body(message, content.sha256, content.raw)
+        return numbers
 
-    def _store_body(self, sha256: bytes, data: bytes) -> int:
+    def _store_body(self, message: int, sha256: bytes, data: bytes) -> int:
+        # The message's own number spares it an entry in an index. Any other is as right.
         added = self._connection.execute(
-            "INSERT OR IGNORE INTO postroom_bodies (sha256, data) VALUES (?, ?)", (sha256, data)
+            """INSERT OR IGNORE INTO postroom_bodies VALUES (
+                   max(?, (SELECT coalesce(max(number), 0) + 1 FROM postroom_bodies)), ?, ?)""",
+            (message, sha256, data),
         )
         if added.rowcount and added.lastrowid is not None:
             return added.lastrowid
@@ -70,7 +92,7 @@ class SqliteTransaction(Transaction):
     def drop_bodies(self, numbers: Collection[int], sensitive: bool) -> None:
         self.change(
             f"""DELETE FROM postroom_bodies AS b WHERE number {self.IN_NUMBERS}
-                AND NOT EXISTS (SELECT 1 FROM postroom_messages WHERE body = b.number)""",
+                AND NOT EXISTS ({self.USERS_OF_BODY})""",
             to_json(list(numbers)),
         )
         if sensitive:
@@ -118,10 +140,3 @@ class SqliteTransaction(Transaction):
                 yield from (f"the file is damaged: {line}" for line in lines if line != "ok")
         except sqlite3.DatabaseError as error:
             yield f"the file is damaged: {error}"
-
-
-@lru_cache
-def _update(columns: Columns) -> str:
-    written = ", ".join(f"{name} = ?" for name in columns.names)
-    matched = " AND ".join(f"{name} = ?" for name in columns.by)
-    return f"UPDATE {columns.table} SET {written} WHERE {matched}"

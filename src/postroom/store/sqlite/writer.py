@@ -5,7 +5,7 @@ import sqlite3
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from postroom.model.errors import Unavailable
@@ -36,13 +36,14 @@ class _Job:
     error: BaseException | None = None
 
 
-@dataclass(slots=True)
 class _Line:
     """The threads of one process that are waiting to write."""
 
-    turn: threading.Condition = field(default_factory=threading.Condition)
-    waiting: list[_Job] = field(default_factory=list)
-    is_led: bool = False
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.turn = threading.Condition(self.lock)
+        self.waiting: list[_Job] = []
+        self.is_led = False
 
 
 class Writer:
@@ -57,7 +58,7 @@ class Writer:
         # A forked child must not run the jobs of its parent's threads, so it has its own line.
         line = self._lines.get(os.getpid()) or self._lines.setdefault(os.getpid(), _Line())
         job = _Job(work)
-        with line.turn:
+        with line.lock:
             line.waiting.append(job)
             try:
                 while line.is_led and not job.done:
@@ -91,7 +92,7 @@ class Writer:
             for job in group:
                 job.error = error if job is own else Unavailable(cause)
         finally:
-            with line.turn:
+            with line.lock:
                 for job in group:
                     job.done = True
                 line.is_led = False
@@ -99,7 +100,7 @@ class Writer:
 
 
 def _take(line: _Line) -> list[_Job]:
-    with line.turn:
+    with line.lock:
         group, line.waiting = line.waiting, []
     return group
 

@@ -7,7 +7,7 @@ import ssl
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from postroom.smtp.client import Client
 from postroom.smtp.dialogue import Exchange
@@ -35,10 +35,10 @@ class Connection(asyncio.Protocol):
         self._closed = False
         self._held_body = b""
         self._write_paused = False
-        self._reply: asyncio.Future[object] | None = None
+        self._reply: asyncio.Future[Any] | None = None
         self._drained: asyncio.Future[None] | None = None
         self._deadline = math.inf
-        self._on_deadline: Callable[[], object] = self._time_out
+        self._on_idle: Callable[[Connection], object] | None = None
         self._allowed = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
@@ -48,32 +48,36 @@ class Connection(asyncio.Protocol):
         reply = self._reply = self._loop.create_future()
         self.client.start(exchange)
         self._carry_on()
-        return cast("asyncio.Future[T]", reply)
+        return reply
 
     async def write_body(self, raw: bytes) -> None:
         for block in self.client.body(raw):
             self._write(block)
             if self._write_paused and not self._closed:
                 self._drained = self._loop.create_future()
-                self._allow(self._timeouts.data_block, self._time_out)
+                self._allow(self._timeouts.data_block)
                 await self._drained
                 self._deadline = math.inf
             if self._closed:
                 return
 
-    def hold_body(self, raw: bytes) -> None:
+    def hold_body(self, raw: bytes, is_plain: bool) -> None:
         """Keeps the body back, to go in the same write as the final dot."""
-        self._held_body = b"".join(self.client.body(raw))
+        self._held_body = self.client.whole_body(raw, is_plain)
+
+    def is_behind(self) -> bool:
+        """Whether something has reached the socket that the event loop has not yet read."""
+        return self._transport is None or self._transport.is_closing() or bool(self._has_input())
 
     async def catch_up(self) -> None:
-        """Takes in whatever has reached the socket but not yet been read by the event loop."""
+        """Takes in what it is behind with."""
         if self._transport is None or self._transport.is_closing():
             self.abort(CLOSED)
-        elif self._has_input():
-            self._allow(self._timeouts.data_block, self._time_out)
-            while not self._closed and (self._has_input() or self._transport.is_closing()):
-                await asyncio.sleep(0)
-            self._deadline = math.inf
+            return
+        self._allow(self._timeouts.data_block)
+        while not self._closed and self.is_behind():
+            await asyncio.sleep(0)
+        self._deadline = math.inf
 
     async def start_tls(self, context: ssl.SSLContext, host: str) -> None:
         """Shakes hands after STARTTLS. Unlike the rest, it raises OSError."""
@@ -91,7 +95,7 @@ class Connection(asyncio.Protocol):
         self._transport = secured
         self._note_tls(secured)
 
-    def rest(self, on_idle: Callable[[], object]) -> None:
+    def rest(self, on_idle: "Callable[[Connection], object]") -> None:
         """Calls `on_idle` unless the connection is used again soon."""
         self._allow(self._timeouts.idle, on_idle)
 
@@ -110,7 +114,7 @@ class Connection(asyncio.Protocol):
         if self._transport is not None:
             self._transport.abort()
         self.client.end(problem)
-        self._hand_over_result()
+        self._carry_on()
         self.resume_writing()
         if self.on_close is not None:
             self.on_close(self)
@@ -147,18 +151,16 @@ class Connection(asyncio.Protocol):
         client = self.client
         if not client.waiting:
             self._deadline = math.inf
-            self._hand_over_result()
+            if self._reply is not None and not self._reply.done():
+                self._reply.set_result(client.result)
             if client.ending is not None:
                 self.abort()
         elif self._transport is not None:
-            self._allow(self._reply_timeouts[client.phase], self._time_out)
+            self._allow(self._reply_timeouts[client.phase])
             if commands := client.data_to_send():
-                body, self._held_body = self._held_body, b""
-                self._write(body + commands)
-
-    def _hand_over_result(self) -> None:
-        if self._reply is not None and not self._reply.done():
-            self._reply.set_result(self.client.result)
+                if self._held_body:
+                    commands, self._held_body = self._held_body + commands, b""
+                self._write(commands)
 
     def _write(self, data: bytes | memoryview) -> None:
         if self._transport is None or self._transport.is_closing():
@@ -172,13 +174,14 @@ class Connection(asyncio.Protocol):
             verified = session.context.verify_mode == ssl.CERT_REQUIRED
             self.tls = f"{session.version()}, {'verified' if verified else 'unverified'}"
 
-    def _allow(self, seconds: float, then: Callable[[], object]) -> None:
-        self._allowed = seconds
-        self._on_deadline = then
-        self._deadline = self._loop.time() + seconds
+    def _allow(
+        self, seconds: float, on_idle: "Callable[[Connection], object] | None" = None
+    ) -> None:
+        self._allowed, self._on_idle = seconds, on_idle
+        self._deadline = deadline = self._loop.time() + seconds
         # A timer for each command would cost more than the command. One that is due too early
         # is left to fire, and is then set again.
-        if self._deadline < self._timer_due:
+        if deadline < self._timer_due:
             self._set_timer()
 
     def _set_timer(self) -> None:
@@ -189,10 +192,13 @@ class Connection(asyncio.Protocol):
 
     def _check_deadline(self) -> None:
         due, self._timer_due, self._timer = self._timer_due, math.inf, None
-        if self._deadline <= due:
-            self._on_deadline()
-        elif self._deadline < math.inf:
-            self._set_timer()
+        if self._deadline > due:
+            if self._deadline < math.inf:
+                self._set_timer()
+        elif self._on_idle is not None:
+            self._on_idle(self)
+        else:
+            self._time_out()
 
     def _time_out(self) -> None:
         what = "did not answer" if self.client.waiting else "took no more of the mail"

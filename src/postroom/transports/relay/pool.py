@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
 
 from postroom.transports.relay.connection import Connection
 
@@ -39,7 +38,7 @@ class Pool:
         if connection is not None and connection.client.ending is None:
             self._idle[connection] = None
             connection.on_close = self._forget
-            connection.rest(partial(self.retire, connection))
+            connection.rest(self.retire)
 
     async def close(self) -> None:
         for connection in list(self._idle):

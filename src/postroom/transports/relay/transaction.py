@@ -33,7 +33,9 @@ async def transact(
 ) -> dict[str, Result]:
     """A result for every recipient. After any exception the connection must be aborted."""
     client, tls = connection.client, connection.tls
-    envelope = fit_envelope(parcel.sender, parcel.recipients, parcel.raw, client.extensions)
+    envelope = fit_envelope(
+        parcel.sender, parcel.recipients, parcel.raw, client.extensions, parcel.is_plain
+    )
     results: dict[str, Result] = {}
     for recipient, why in envelope.unsendable.items():
         response = Response(Phase.RCPT, None, why.status, why.text)
@@ -41,7 +43,7 @@ async def transact(
     if not envelope.recipients:
         return results
 
-    offer = await connection.run(client.offer(envelope, partial(_is_full, relay)))
+    offer = await connection.run(client.offer(envelope, _IS_FULL[relay]))
     if reused and not offer.accepted and _is_stale(offer, ended=client.ending is not None):
         raise Stale
     for recipient, (response, after_acceptance) in offer.refused.items():
@@ -54,26 +56,31 @@ async def transact(
         return results
 
     if reused and len(parcel.raw) <= LARGEST_IN_ONE_WRITE:
-        connection.hold_body(parcel.raw)
+        connection.hold_body(parcel.raw, parcel.is_plain)
     else:
         await connection.write_body(parcel.raw)
     if client.ending is None:
         await commit_to_send(offer.accepted)
         # Writing the mark took time. Whatever the server did meanwhile is no answer to the dot.
-        await connection.catch_up()
+        if connection.is_behind():
+            await connection.catch_up()
     if client.lmtp:
         responses = await connection.run(client.finish_each(len(offer.accepted)))
         for recipient, response in zip(offer.accepted, responses, strict=True):
             results[recipient] = result_of(response, host, tls)
         return results
     response = await connection.run(client.finish())
-    result = result_of(response, host, tls, verdict_on(response, relay=relay))
-    results.update(dict.fromkeys(offer.accepted, result))
+    result = result_of(response, host, tls, verdict_on(response, False, relay))
+    for recipient in offer.accepted:
+        results[recipient] = result
     return results
 
 
 def _is_full(relay: bool, response: Response) -> bool:
     return verdict_on(response, after_acceptance=True, relay=relay).scope is Scope.OVERFLOW
+
+
+_IS_FULL = {relay: partial(_is_full, relay) for relay in (False, True)}
 
 
 def _is_stale(offer: Offer, ended: bool) -> bool:

@@ -1,0 +1,1 @@
+-- Only SQLite's schema changes.

@@ -1,0 +1,81 @@
+"""The short cut for accepted mail must leave just what the long way leaves."""
+
+from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from postroom.model.attempt import Trip
+from postroom.policy.plainly_sent import PlainlySent
+from postroom.store import open_store
+from postroom.store.operations import attempts, claiming, records
+from tests.store.driver import (
+    ACCEPTED,
+    DEFERRED,
+    HOUR,
+    REJECTED,
+    START,
+    A,
+    B,
+    Clock,
+    Driver,
+    entry,
+    settlement,
+)
+
+PLAIN = {
+    "accepted": ({}, ACCEPTED),
+    "over TLS": ({}, replace(ACCEPTED, tls="TLSv1.3, verified")),
+    "with no reply": ({}, replace(ACCEPTED, reply=None)),
+    "for two": ({"to": [A, B]}, ACCEPTED),
+}
+OTHERS = {
+    "for one of two": ({"to": [A, B]}, {A: ACCEPTED, B: REJECTED}),
+    "sensitive": ({"sensitive": True}, ACCEPTED),
+    "with a provider's id": ({}, replace(ACCEPTED, provider_id="p-1")),
+    "dropped": ({}, replace(ACCEPTED, dropped=True)),
+    "forwarded": ({}, replace(ACCEPTED, forwards=(B,))),
+    "deferred": ({}, DEFERRED),
+}
+
+
+@pytest.mark.parametrize("is_a_retry", [False, True])
+def test_both_ways_record_the_same_in_one_batch(new_location, monkeypatch, is_a_retry):
+    cases = [*PLAIN.values(), *OTHERS.values()]
+    entries = [entry(body=b"%d" % number, **mail) for number, (mail, _) in enumerate(cases)]
+    locations = [new_location(), new_location()]
+    monkeypatch.setattr(claiming, "secrets", SimpleNamespace(token_hex=lambda size: "token"))
+    monkeypatch.setattr(records, "os", SimpleNamespace(urandom=bytes))
+
+    def play():
+        with closing(open_store(locations.pop(), clock=(clock := Clock()))) as store:
+            post = Driver(store, clock)
+            post.admit(*entries)
+            if is_a_retry:
+                store.settle(post.rules, [settlement(each, DEFERRED) for each in post.claim()])
+                clock.advance(HOUR)
+            claimed = post.claim()
+            assert all(map(post.mark, claimed))
+            endings = [settlement(a, ending) for a, (_, ending) in zip(claimed, cases, strict=True)]
+            answers = store.settle(post.rules, endings)
+            return [isinstance(each, PlainlySent) for each in answers], (
+                list(map(list, answers)),
+                post.everything(),
+                store.census(),
+                store.trend(["sent", "rejected", "deferred"], [START, START + 2 * HOUR]),
+                store.outlook(False, lambda lanes: {}),
+                store.purge(0, None, 100),
+            )
+
+    were_short, short_way = play()
+    monkeypatch.setattr(attempts, "is_plainly_sent", lambda settlement: False)
+    _, long_way = play()
+    assert were_short == [True] * len(PLAIN) + [False] * len(OTHERS)
+    assert short_way == long_way
+
+
+def test_an_acceptance_can_still_pause_its_destination(post, store):
+    post.send()
+    post.attempt(ACCEPTED, trip=Trip("Slow down", flagged=False, revision="1"))
+    assert [pause.reason for pause in store.census().pauses.values()] == ["Slow down"]
