@@ -26,7 +26,7 @@ _PRAGMAS = (
     "PRAGMA temp_store = MEMORY",
     "PRAGMA cache_size = -16384",
     # Checkpoints sync twice, and copy the same index pages each time, so fewer are cheaper.
-    "PRAGMA wal_autocheckpoint = 2000",
+    "PRAGMA wal_autocheckpoint = 4000",
     "PRAGMA journal_size_limit = 67108864",
 )
 
@@ -137,6 +137,8 @@ class Connections:
         )
         try:
             if purpose == "write":
+                # Only a new file takes it. A mail changes a dozen pages, each by a few bytes.
+                execute_when_free(connection, "PRAGMA page_size = 2048")
                 # This changes the file, and one that is only looked at may not be ours.
                 execute_when_free(connection, "PRAGMA journal_mode = WAL")
             for pragma in _PRAGMAS:
