@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import subprocess
+import time
 
 from bench.plan import Spoiled, wait_until
 
@@ -59,6 +60,9 @@ class Sink:
     def wait_for(self, count):
         """It gives up only when mail stops coming."""
         while (seen := self.received()) < count:
+            if count - seen > 1000:
+                # Far from the end, looking often would only take processor time from the sender.
+                time.sleep(0.05)
             wait_until(lambda: self.received() > seen, f"mail {seen + 1} of {count} at the sink")
 
     def _is_listening(self):

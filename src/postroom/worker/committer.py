@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
@@ -48,6 +48,11 @@ class Committer:
         """Rung to wake the thread, and with False to end it."""
         self._patience: asyncio.TimerHandle | None = None
 
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        # Before Python 3.12, asking for it is a system call.
+        return asyncio.get_running_loop()
+
     def ask(
         self,
         operation: Callable[[list[Item]], Sequence[Answer]],
@@ -72,7 +77,7 @@ class Committer:
         item: Item,
         is_followed: bool = False,
     ) -> asyncio.Future[Answer]:
-        answer = asyncio.get_running_loop().create_future()
+        answer = self._loop.create_future()
         self._requests.append((operation, item, partial(_fulfil, answer), False))
         self._asked += 1
         self._unanswered += 1
@@ -108,7 +113,7 @@ class Committer:
             self._ring()
 
     def _ring(self) -> None:
-        loop = asyncio.get_running_loop()
+        loop = self._loop
         if self._bell is None:
             self._bell = SimpleQueue()
             work = partial(
@@ -122,13 +127,12 @@ class Committer:
             self._patience.cancel()
         self._patience = loop.call_later(LONGEST_HOLD_SECONDS, self._lose_patience)
 
-    def _lose_patience(self) -> None:
+    def _lose_patience(self, is_again: bool = False) -> None:
         """The next round may be waiting for another process, and answers must not wait with it."""
         self._patience = None
         if self._unanswered:
-            loop = asyncio.get_running_loop()
-            self._patience = loop.call_later(LONGEST_HOLD_SECONDS, self._lose_patience)
-        self._release(everything=True)
+            self._patience = self._loop.call_later(LONGEST_HOLD_SECONDS, self._lose_patience, True)
+        self._release(everything=is_again)
 
     def _release(self, everything: bool) -> None:
         try:
@@ -139,7 +143,7 @@ class Committer:
                     self.in_spare_time()
         except BaseException:
             # The loop reports it. The other answers have no one else to wait for.
-            asyncio.get_running_loop().call_soon(self._release, everything)
+            self._loop.call_soon(self._release, everything)
             raise
         if not self._unanswered:
             self._all_answered.set()

@@ -14,7 +14,7 @@ from postroom.policy.review import line_up
 from postroom.store.database import LIMITS, Transaction
 from postroom.store.operations import destinations, ledger, repeating
 from postroom.store.operations.meters import route_meter
-from postroom.store.rows import SELECT_DELIVERIES, read_delivery, to_json
+from postroom.store.rows import SELECT_DELIVERIES, Row, read_delivery, to_json
 
 # RFC 5321 §4.5.3.1.8: every server must take this many in one transaction.
 RECIPIENTS_PER_ATTEMPT = 100
@@ -85,7 +85,7 @@ def _lease(
     strays = 0
     series = secrets.token_hex(6)
     with closing(_candidates(db, want, now)) as candidates:
-        for delivery in candidates:
+        for delivery in map(read_delivery, candidates):
             if moves.is_too_late(delivery, now) or rules.lane_of(delivery) != want.lane:
                 # Out of time, or put here by a worker with other routes.
                 if want.only is None or moves.is_too_late(delivery, now):
@@ -126,12 +126,10 @@ def _lease(
     ]  # fmt: skip
 
 
-def _candidates(db: Transaction, want: Want, now: Instant) -> Generator[Delivery, None, None]:
+def _candidates(db: Transaction, want: Want, now: Instant) -> Generator[Row, None, None]:
     due_by = now if want.due_by is None else want.due_by
     if want.only is None:
-        with closing(db.in_lane(want, due_by)) as rows:
-            yield from map(read_delivery, rows)
-        return
+        return db.in_lane(want, due_by)
     its_own = db.rows(
         f"""{SELECT_DELIVERIES}
               AND d.message = (SELECT number FROM postroom_messages WHERE id = ?)
@@ -140,7 +138,7 @@ def _candidates(db: Transaction, want: Want, now: Instant) -> Generator[Delivery
             ORDER BY d.position {db.LOCK_OR_SKIP}""",
         *(want.only, int(want.has_can_send), due_by, now),
     )
-    yield from map(read_delivery, its_own)
+    return (row for row in its_own)
 
 
 def _small_contents(db: Transaction, messages: list[int]) -> dict[int, tuple[int, Body]]:

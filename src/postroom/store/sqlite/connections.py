@@ -29,6 +29,16 @@ _PRAGMAS = (
     "PRAGMA wal_autocheckpoint = 4000",
     "PRAGMA journal_size_limit = 67108864",
 )
+_WRITER_PRAGMAS = (
+    # Only a new file takes it. A mail changes a dozen pages, each by a few bytes.
+    "PRAGMA page_size = 2048",
+    # This changes the file, and one that is only looked at may not be ours.
+    "PRAGMA journal_mode = WAL",
+    # Bodies stream through its cache, which is faster while it fits in the processor's own.
+    "PRAGMA cache_size = -1024",
+    # A large batch may outgrow that, so that its pages are written only once.
+    "PRAGMA cache_spill = 8000",
+)
 
 
 def is_busy(error: sqlite3.Error) -> bool:
@@ -136,12 +146,7 @@ class Connections:
             check_same_thread=False,
         )
         try:
-            if purpose == "write":
-                # Only a new file takes it. A mail changes a dozen pages, each by a few bytes.
-                execute_when_free(connection, "PRAGMA page_size = 2048")
-                # This changes the file, and one that is only looked at may not be ours.
-                execute_when_free(connection, "PRAGMA journal_mode = WAL")
-            for pragma in _PRAGMAS:
+            for pragma in _PRAGMAS + (_WRITER_PRAGMAS if purpose == "write" else ()):
                 execute_when_free(connection, pragma)
         except BaseException:
             connection.close()
