@@ -101,6 +101,18 @@ def test_outcomes_from_before_they_were_counted_are_in_the_figures(open_driver, 
     assert newer.store.census().recipients["sent"] == 2
 
 
+def test_code_that_leaves_counting_to_triggers_is_stopped_only_on_sqlite(
+    open_driver, location, monkeypatch
+):
+    open_driver()
+    monkeypatch.setattr(schema, "MIGRATIONS", RELEASED[:2])
+    if location.startswith("postgres"):
+        assert open_driver().find() == []
+    else:
+        with pytest.raises(Unavailable, match="upgrade Postroom"):
+            open_driver()
+
+
 def test_the_release_before_runs_on_and_can_restart(open_driver, later_release, monkeypatch):
     older = open_driver()
     for _ in range(5):

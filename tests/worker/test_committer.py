@@ -114,3 +114,12 @@ def test_a_failure_is_never_held_back(patient, monkeypatch):
         assert answered == [failure]
 
     run(scenario)
+
+
+def test_spare_time_work_that_fails_holds_up_no_answer():
+    async def scenario(committer, write):
+        asyncio.get_running_loop().set_exception_handler(lambda loop, context: None)
+        committer.in_spare_time = lambda: 1 / 0
+        committer.ask(write, "result", ignore, is_followed=True)
+
+    assert run(scenario) == [["result"]]

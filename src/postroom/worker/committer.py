@@ -139,14 +139,14 @@ class Committer:
             self._answer(self._replies)
             if everything:
                 self._answer(self._spare_time_replies)
-                if self.in_spare_time is not None:
-                    self.in_spare_time()
         except BaseException:
             # The loop reports it. The other answers have no one else to wait for.
             self._loop.call_soon(self._release, everything)
             raise
         if not self._unanswered:
             self._all_answered.set()
+        if everything and self.in_spare_time is not None:
+            self.in_spare_time()
 
     def _answer(self, replies: deque[_Reply]) -> None:
         while replies:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from postroom.model.attempt import Trip
+from postroom.model.attempt import Stop, Trip
 from postroom.policy.plainly_sent import PlainlySent
 from postroom.store import open_store
 from postroom.store.operations import attempts, claiming, records
@@ -79,3 +79,12 @@ def test_an_acceptance_can_still_pause_its_destination(post, store):
     post.send()
     post.attempt(ACCEPTED, trip=Trip("Slow down", flagged=False, revision="1"))
     assert [pause.reason for pause in store.census().pauses.values()] == ["Slow down"]
+
+
+@pytest.mark.parametrize("second", [ACCEPTED, Stop.INTERRUPTED])
+def test_a_second_ending_in_the_same_batch_changes_nothing(post, store, second):
+    id, attempt = post.send(), post.start()
+    assert post.mark(attempt)
+    store.settle(post.rules, [settlement(attempt, ACCEPTED), settlement(attempt, second)])
+    assert (post.statuses(id), post.history(id)) == (["sent"], ["queued", "sent"])
+    assert store.census().recipients["sent"] == 1

@@ -114,9 +114,9 @@ def _touched(db: Transaction, settlements: Sequence[Settlement]) -> set[str]:
     if count == len(leased):
         return touched
     unchanged = Counter([token for (token,) in db.rows(query, messages, to_json(tokens))])
-    return touched | {
-        each.token for each in attempts if unchanged[each.token] != len(each.deliveries)
-    }
+    # An attempt that is here twice counts double, since its first ending changes its rows.
+    expected = Counter([each.token for each in leased])
+    return touched | {token for token in tokens if unchanged[token] != expected[token]}
 
 
 def _as_they_stand(

@@ -12,12 +12,17 @@ class Migration(NamedTuple):
     """Each kind of database has a script of this name."""
     stops_older: bool = False
     """The release before it cannot run on the new schema."""
+    only_for: str | None = None
+    """The one kind of database whose script does anything."""
+
+    def stops_older_on(self, db: Transaction) -> bool:
+        return self.stops_older and self.only_for in (None, db.dialect)
 
 
 MIGRATIONS = (
     Migration("001_outbox.sql"),
     Migration("002_counts.sql"),
-    Migration("003_cheaper_writes.sql"),
+    Migration("003_cheaper_writes.sql", stops_older=True, only_for="sqlite"),
 )
 
 
@@ -67,7 +72,7 @@ def migrate(db: Transaction, may_stop_older: bool) -> tuple[int, int]:
     pending = MIGRATIONS[found:]
     if not pending:
         return found, found
-    if found and not may_stop_older and any(each.stops_older for each in pending):
+    if found and not may_stop_older and any(each.stops_older_on(db) for each in pending):
         raise Unavailable(
             f"the store has schema version {found}, and older nodes cannot run on version"
             f" {len(MIGRATIONS)}; stop them, then run `postroom store migrate`"
@@ -77,7 +82,7 @@ def migrate(db: Transaction, may_stop_older: bool) -> tuple[int, int]:
         for statement in read_script(db.dialect, migration).split(";\n"):
             if statement.strip():
                 db.change(statement)
-    oldest = max((n for n, each in enumerate(MIGRATIONS, 1) if each.stops_older), default=1)
+    oldest = max((n for n, each in enumerate(MIGRATIONS, 1) if each.stops_older_on(db)), default=1)
     latest = len(MIGRATIONS)
     db.change("UPDATE postroom_schema SET version = ?, steps_back = ?", latest, latest - oldest)
     return found, latest

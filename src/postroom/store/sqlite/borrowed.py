@@ -12,7 +12,10 @@ from postroom.store.sqlite.writer import savepoint
 
 @contextmanager
 def callers_transaction(connection: object, path: Path) -> Iterator[sqlite3.Connection]:
-    """What is written commits with the caller. On an error, the connection is as it was found."""
+    """What is written commits with the caller.
+
+    On an error the connection is as it was found, unless the disk failed and SQLite rolled it back.
+    """
     if not isinstance(connection, sqlite3.Connection):
         kind = type(connection).__name__
         raise InvalidInput("connection", f"must be a sqlite3.Connection to {path}, not {kind}")
