@@ -152,10 +152,11 @@ def test_a_damaged_page_is_found_in_sqlite(sqlite, open_site):
     page = sqlite.database.read(
         lambda db: db.value("SELECT rootpage FROM sqlite_master WHERE name = 'postroom_events'")
     )
+    size = sqlite.database.read(lambda db: db.value("PRAGMA page_size"))
     sqlite.database.close()
     with Path(sqlite.location).open("r+b") as file:
-        file.seek((page - 1) * 4096)
-        file.write(b"\xff" * 4096)
+        file.seek((page - 1) * size)
+        file.write(b"\xff" * size)
     assert open_site(sqlite.location).problems()[0].startswith("the file is damaged")
 
 
