@@ -101,6 +101,13 @@ class Want:
     """Take only the message with this id, even while it is reserved for its sender."""
 
 
+def sound_content(sha256: bytes | None, data: bytes | None, trace: bytes | None) -> bytes | None:
+    """The whole mail, or None if its body is gone or does not match its hash."""
+    if data is None or hashlib.sha256(data).digest() != sha256:
+        return None
+    return trace + data if trace else data
+
+
 class Body:
     """A mail as it was read from the store. It is checked at first use, outside any transaction."""
 
@@ -111,10 +118,8 @@ class Body:
 
     def sound(self) -> bytes | None:
         """The whole mail, or None if it is not here or does not match its hash."""
-        if self._sha256 is not None and self._data is not None:
-            is_sound = hashlib.sha256(self._data).digest() == self._sha256
-            self._data = (self._trace or b"") + self._data if is_sound else None
-            self._sha256 = None
+        if self._sha256 is not None:
+            self._data, self._sha256 = sound_content(self._sha256, self._data, self._trace), None
         return self._data
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 else:
 
     def changed(original: T, /, **changes: object) -> T:
-        """`dataclasses.replace` at a quarter of its cost, for a value of two or more fields."""
+        """`dataclasses.replace` without its costly checks, for a value of two or more fields."""
         kind = type(original)
         copy = kind(*_fields_of(kind)(original))
         for name, new in changes.items():

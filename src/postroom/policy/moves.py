@@ -37,7 +37,7 @@ def wait(delivery: Delivery, until: Instant, reason: Reason | None = None) -> De
 
 
 def lease(delivery: Delivery, token: str, destination: str, rules: Rules, now: Instant) -> Delivery:
-    """Spelt out, since every mail makes this move, and `changed` would triple its cost."""
+    """Spelt out, since every mail makes this move, and `changed` costs more."""
     d = delivery
     # Mail that was reserved for its sender is taken before it is due.
     due_at = d.due_at if d.due_at < now else now

@@ -55,7 +55,7 @@ class ResponseParser:
         self._status: str | None = None
         self._lines: list[str] = []
         self._size = 0
-        self._last: dict[Phase, tuple[bytes, int, Response]] = {}
+        self._last: dict[Phase, tuple[bytes, Response]] = {}
         self.has_unread = False
         """Whether anything has arrived beyond the replies already read, if only a byte."""
 
@@ -73,15 +73,14 @@ class ResponseParser:
         # A server answers most commands in the same words each time, and parsing costs more.
         last = None if self._lines else self._last.get(phase)
         if last is not None and self._buffer.startswith(last[0], start):
-            _, size, response = last
-            self._position += size
+            words, response = last
+            self._position += len(words)
         else:
             is_begun = bool(self._lines)
             if (response := self._parse(phase)) is None:
                 return None
             if not is_begun:
-                words = self._buffer[start : self._position]
-                self._last[phase] = words, len(words), response
+                self._last[phase] = self._buffer[start : self._position], response
         self.has_unread = self._position < len(self._buffer)
         return response
 
@@ -90,7 +89,7 @@ class ResponseParser:
         words = b""
         for response in responses:
             last = self._last.get(response.phase)
-            if last is None or last[2] is not response:
+            if last is None or last[1] is not response:
                 return None
             words += last[0]
         return words

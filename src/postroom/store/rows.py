@@ -159,13 +159,6 @@ def _digest(sha256: bytes, account: str, sender: str, recipient: str) -> str:
     return hashlib.sha256(sha256 + who.encode()).hexdigest()[:32]
 
 
-def sound_content(sha256: bytes | None, data: bytes | None, trace: bytes | None) -> bytes | None:
-    """The whole mail, or None if its body is gone or does not match its hash."""
-    if data is None or hashlib.sha256(data).digest() != sha256:
-        return None
-    return trace + data if trace else data
-
-
 def _read_recipient(row: Row) -> RecipientReceipt:
     address, roles, status, attempts, last_at, due_at, doubts, reason, provider_id, reply = row
     return RecipientReceipt(

@@ -66,7 +66,10 @@ class Committer:
         `is_followed` says that another write is about to come, whose commit this one can share,
         and that the answer is in no hurry.
         """
-        self._requests.append((operation, item, listener, is_followed))
+        self._add((operation, item, listener, is_followed), is_followed)
+
+    def _add(self, request: _Request, is_followed: bool) -> None:
+        self._requests.append(request)
         self._asked += 1
         self._unanswered += 1
         self._pacer.note_write(is_followed)
@@ -78,10 +81,7 @@ class Committer:
         is_followed: bool = False,
     ) -> asyncio.Future[Answer]:
         answer = self._loop.create_future()
-        self._requests.append((operation, item, partial(_fulfil, answer), False))
-        self._asked += 1
-        self._unanswered += 1
-        self._pacer.note_write(is_followed)
+        self._add((operation, item, partial(_fulfil, answer), False), is_followed)
         return answer
 
     def submit_for_client(

@@ -6,11 +6,12 @@ from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
+from postroom.model.attempt import sound_content
 from postroom.model.errors import Unavailable
 from postroom.store.database import Transaction
 from postroom.store.maintenance.handover import OWN_NOTES
 from postroom.store.operations import schema
-from postroom.store.rows import Row, sound_content, to_json
+from postroom.store.rows import Row, to_json
 from postroom.store.tables import TABLES, Columns
 
 ROWS_AT_ONCE = 1000

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from postroom.model.attempt import Cause, Rules, Settlement, Stop
+from postroom.model.attempt import Cause, Rules, Settlement, Stop, sound_content
 from postroom.model.delivery import Change, Delivery
 from postroom.model.status import OPEN, Status, check_transition
 from postroom.model.time import Instant
@@ -16,7 +16,6 @@ from postroom.store.rows import (
     count_of_message,
     delivery_state,
     read_delivery,
-    sound_content,
     to_json,
     write_details,
     write_reply,

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from postroom.model.attempt import sound_content
 from postroom.model.errors import NotFound
 from postroom.model.receipt import Event, Receipt
 from postroom.model.store import Query
@@ -75,4 +76,4 @@ def content(db: Transaction, id: str) -> bytes | None:
             FROM postroom_messages m JOIN postroom_bodies b ON b.number = m.body WHERE m.id = ?""",
         id,
     )
-    return rows.sound_content(*stored[0]) if stored else None
+    return sound_content(*stored[0]) if stored else None

@@ -6,6 +6,7 @@ from operator import itemgetter
 
 from postroom.model.attempt import Want
 from postroom.model.email import Composed
+from postroom.model.outcome import SENDER_REFUSED
 from postroom.model.time import Instant
 from postroom.store.database import Key, KeyClaim, Transaction
 from postroom.store.postgres import batches, bodies, key_races, wholesale
@@ -32,7 +33,7 @@ class PostgresTransaction(Transaction):
     # Both are counted in indexes.
     SENT = """SELECT (SELECT count(*) FROM postroom_deliveries)
                    - (SELECT count(*) FROM postroom_deliveries WHERE status <> 'sent')"""
-    HAS_REFUSED_SENDER = """substr(reply, 1, 18) = '["sender_refused",'"""
+    HAS_REFUSED_SENDER = f"""substr(reply, 1, 18) = '["{SENDER_REFUSED}",'"""
     LOCK = "FOR NO KEY UPDATE OF d"
     LOCK_OR_SKIP = "FOR NO KEY UPDATE OF d SKIP LOCKED"
     EVENT_ORDER = "id NULLS LAST, serial"

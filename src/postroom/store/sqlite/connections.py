@@ -89,7 +89,7 @@ class Connections:
             _registry.add(self)
 
     def _make_lock(self) -> None:
-        # Entering the lock itself costs a tenth of what entering its condition does.
+        # Entering the lock itself spares the Python calls that entering its condition makes.
         self._lock = threading.RLock()
         self._state = threading.Condition(self._lock)
 

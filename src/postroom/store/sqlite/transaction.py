@@ -6,6 +6,7 @@ from contextlib import closing
 
 from postroom.model.attempt import Want
 from postroom.model.email import Composed
+from postroom.model.outcome import SENDER_REFUSED
 from postroom.model.time import Instant
 from postroom.store.database import Key, Transaction
 from postroom.store.rows import COUNTS_TOWARDS_CAP, SELECT_DELIVERIES, Row, to_json
@@ -29,7 +30,7 @@ class SqliteTransaction(Transaction):
     USERS_OF_BODY = """
         SELECT id FROM postroom_messages WHERE number = b.number AND body = b.number UNION ALL
         SELECT id FROM postroom_messages WHERE body = b.number AND body <> number"""
-    HAS_REFUSED_SENDER = """reply >= '["sender_refused",' AND reply < '["sender_refused"-'"""
+    HAS_REFUSED_SENDER = f"""reply >= '["{SENDER_REFUSED}",' AND reply < '["{SENDER_REFUSED}"-'"""
     BAD_ROW = (sqlite3.IntegrityError,)
 
     def __init__(self, connection: sqlite3.Connection) -> None:

@@ -24,4 +24,4 @@ def result_of(
     code = None if response.code is None else str(response.code)
     permanent = verdict.outcome is Outcome.REJECTED
     reply = Reply(code, response.status, response.text, permanent, response.phase, host)
-    return Result(verdict.outcome, reply, verdict.scope, None, None, tls)
+    return Result(verdict.outcome, reply, verdict.scope, tls=tls)
