@@ -2,10 +2,12 @@
 
 import os
 import stat
+from types import SimpleNamespace
 
 import pytest
 
 from postroom.model.errors import Unavailable
+from postroom.store.sqlite import database
 from postroom.store.sqlite.connections import Connections
 from tests.store.driver import ACCEPTED, DAY, entry, ids
 
@@ -173,6 +175,32 @@ def test_a_read_does_not_change_the_stamp(post, open_driver):
     post.find()
     other.find()
     assert post.store.stamp() == stamp
+
+
+def test_our_own_sending_changes_the_stamp_only_once_in_a_while(post, monkeypatch):
+    seconds = 100.0
+    monkeypatch.setattr(database, "time", SimpleNamespace(monotonic=lambda: seconds))
+    post.send()
+    post.review()
+    stamp = post.store.stamp()
+    post.attempt(ACCEPTED)
+    assert post.store.stamp() == stamp
+    seconds += database.QUIET_SECONDS
+    assert stamp != (stamp := post.store.stamp())
+    seconds += 10 * database.QUIET_SECONDS
+    assert post.store.stamp() == stamp
+
+
+def test_anothers_commit_changes_the_stamp_though_we_are_writing_whenever_it_is_asked_for(
+    post, open_driver, monkeypatch
+):
+    monkeypatch.setattr(database, "time", SimpleNamespace(monotonic=lambda: 100.0))
+    other, store = open_driver(), post.store
+    store.together(store.stamp)
+    stamp = store.together(store.stamp)
+    assert store.together(store.stamp) == stamp
+    other.send()
+    assert store.together(store.stamp) != stamp
 
 
 def test_a_body_is_stored_though_an_older_one_has_its_messages_number(post, connect):

@@ -1,6 +1,7 @@
 """An SQLite file, in WAL mode, which any number of processes on one machine may share."""
 
 import sqlite3
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,8 @@ from postroom.store.sqlite.writer import Writer
 T = TypeVar("T")
 
 OLDEST_SQLITE = (3, 35)
+QUIET_SECONDS = 1.0
+"""Our own commits that make no work change the stamp only this often, as a safeguard."""
 
 
 class SqliteDatabase:
@@ -31,6 +34,7 @@ class SqliteDatabase:
         self._clock = clock or system_clock
         self._connections = Connections(self._path)
         self._writer = Writer(self._connections)
+        self._news, self._wrote_at = object(), 0.0
         if create:
             self._connections.create_file()
         elif not self._path.is_file():
@@ -52,7 +56,20 @@ class SqliteDatabase:
             yield SqliteTransaction(connection)
 
     def write(self, work: Callable[[Transaction], T]) -> T:
-        return self._writer.write(lambda connection: work(SqliteTransaction(connection)))
+        has_news = False
+
+        def begun(connection: sqlite3.Connection) -> T:
+            nonlocal has_news
+            result = work(db := SqliteTransaction(connection))
+            has_news = db.has_news
+            return result
+
+        try:
+            return self._writer.write(begun)
+        finally:
+            self._wrote_at = time.monotonic()
+            if has_news:
+                self._news = object()
 
     @contextmanager
     def join(self, connection: object) -> Iterator[Transaction]:
@@ -68,9 +85,9 @@ class SqliteDatabase:
         return found.st_dev, found.st_ino
 
     def stamp(self) -> object:
-        # Each connection counts for itself, so the connection is a part of the stamp.
-        with suppress(Unavailable), self._connections.borrow("watch") as connection:
-            return connection, connection.execute("PRAGMA data_version").fetchone()[0]
+        period = min(time.monotonic(), self._wrote_at + QUIET_SECONDS) // QUIET_SECONDS
+        with suppress(Unavailable):
+            return self._writer.outside_stamp(), self._news, period
         return object()
 
     def scrub(self) -> None:

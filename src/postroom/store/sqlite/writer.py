@@ -44,6 +44,8 @@ class _Line:
         self.turn = threading.Condition(self.lock)
         self.waiting: list[_Job] = []
         self.is_led = False
+        self.outside: object = None
+        """Stands for the commits of other connections, once someone has asked about those."""
 
 
 class Writer:
@@ -55,9 +57,7 @@ class Writer:
 
     def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Returns once the work is on disk."""
-        # A forked child must not run the jobs of its parent's threads, so it has its own line.
-        line = self._lines.get(os.getpid()) or self._lines.setdefault(os.getpid(), _Line())
-        job = _Job(work)
+        line, job = self._line(), _Job(work)
         with line.lock:
             line.waiting.append(job)
             try:
@@ -74,11 +74,28 @@ class Writer:
             raise job.error
         return cast(T, job.result)
 
+    def outside_stamp(self) -> object:
+        """Changes when any other connection has committed. It does not wait for a write."""
+        line = self._line()
+        with line.lock:
+            if not line.is_led:
+                with self._connections.borrow("write") as db:
+                    line.outside = _data_version(db)
+            elif line.outside is None:
+                line.outside = object()
+            return line.outside
+
+    def _line(self) -> _Line:
+        # A forked child must not run the jobs of its parent's threads, so it has its own line.
+        return self._lines.get(os.getpid()) or self._lines.setdefault(os.getpid(), _Line())
+
     def _lead(self, line: _Line, own: _Job) -> None:
         group: list[_Job] = []
         try:
             with self._connections.borrow("write") as db:
                 execute_when_free(db, "BEGIN IMMEDIATE")
+                if line.outside is not None:
+                    line.outside = _data_version(db)
                 group = _take(line)
                 if len(group) == 1:
                     own.result = own.work(db)
@@ -97,6 +114,11 @@ class Writer:
                     job.done = True
                 line.is_led = False
                 line.turn.notify_all()
+
+
+def _data_version(db: sqlite3.Connection) -> object:
+    # Each connection counts for itself, so the connection is a part of it.
+    return db, db.execute("PRAGMA data_version").fetchone()[0]
 
 
 def _take(line: _Line) -> list[_Job]:
