@@ -47,8 +47,9 @@ class Load:
 
     @property
     def is_hungry(self) -> bool:
-        # Waiting until half is used up makes each claim a large batch.
-        return len(self.claimed) <= self._ahead // 2
+        # Waiting makes each claim a large batch, and one window lasts until it is answered.
+        left = len(self.claimed)
+        return left <= self.window.size and left <= self._ahead // 2
 
     def appetite(self, free: int, probe: bool) -> tuple[int, int]:
         """How many could start now, and how many to claim, given the worker's free slots."""

@@ -50,6 +50,13 @@ class Connection(asyncio.Protocol):
         self._carry_on()
         return reply
 
+    def run_soon(self, exchange: Exchange[T]) -> "asyncio.Future[T]":
+        """`run`, on the loop's next turn. Writes cost less in a row than amid other work."""
+        reply = self._reply = self._loop.create_future()
+        self.client.start(exchange)
+        self._loop.call_soon(self._carry_on)
+        return reply
+
     async def write_body(self, raw: bytes) -> None:
         for block in self.client.body(raw):
             self._write(block)

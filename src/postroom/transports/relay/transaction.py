@@ -43,7 +43,7 @@ async def transact(
     if not envelope.recipients:
         return results
 
-    offer = await connection.run(client.offer(envelope, _IS_FULL[relay]))
+    offer = await connection.run_soon(client.offer(envelope, _IS_FULL[relay]))
     if reused and not offer.accepted and _is_stale(offer, ended=client.ending is not None):
         raise Stale
     for recipient, (response, after_acceptance) in offer.refused.items():
