@@ -1,8 +1,11 @@
+from itertools import product
+
 import pytest
 
 from postroom.model.delivery import NO_ROUTE, Delivery, Terms
 from postroom.model.errors import NotFound
 from postroom.model.message import Door, OnUnknown, Provenance
+from postroom.model.outcome import UNSUPPORTED, Phase, Reply
 from postroom.model.status import Status
 from postroom.model.value import changed
 from postroom.policy.routing import Routing
@@ -63,6 +66,32 @@ def test_a_repeat_goes_where_it_went_or_nowhere(routing, pinned, destination, ch
     lane = routing.lane_of(changed(delivery, pinned=pinned, destination=destination))
     assert [each.name for each in routing.lanes[lane]] == chain
     assert lane.startswith("(held)") == (not chain)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        {"route": []},
+        {"route": "mx://"},
+        {"route": ["resend://re_key@", SPARE]},
+        {"routes": {"x.test": ORG}},
+        {"sender_routes": {"@y.test": SHOP}},
+        {"backup": {"x.test": "primary.test:25"}},
+        {"local": {"domains": ["x.test"], "mailboxes": {"a": ["a"]}}},
+    ],
+)
+def test_queued_mail_gets_the_lane_that_it_would_get_at_the_door(settings, more):
+    routing = Routing(settings(**{"route": MAIN, **more}))
+    unsupported = Reply(UNSUPPORTED, None, "", False, Phase.TRANSPORT, None)
+    for sender, is_known, reply in product(["a@y.test", ""], [True, False], [None, unsupported]):
+        provenance = Provenance(Door.SMTP, authenticated=is_known)
+        terms = Terms("id", sender, provenance, False, OnUnknown.AUTO, 0, None)
+        lane = routing.lane_of(
+            Delivery(1, 0, "a@x.test", terms, Status.QUEUED, 0, 0, 0, reply=reply)
+        )
+        wanted = routing.decide("a@x.test", sender, provenance, whole=reply is not None).lane
+        assert lane == (f"{NO_ROUTE} {routing.fingerprint[:8]}" if wanted == NO_ROUTE else wanted)
 
 
 @pytest.mark.parametrize(

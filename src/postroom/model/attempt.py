@@ -4,8 +4,9 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import TypeAlias
 
-from postroom.model.delivery import Delivery, Step
+from postroom.model.delivery import Change, Delivery, Step
 from postroom.model.message import Message, OnUnknown
 from postroom.model.outcome import Result
 from postroom.model.time import Instant, Rate, Span
@@ -187,6 +188,10 @@ class Settlement:
     ending: Mapping[str, Result] | Stop
     retry: Retry = Retry.BACK_OFF
     trip: Trip | None = None
+
+
+Settled: TypeAlias = Sequence[Change] | None
+"""What a settlement changed. None if it was plainly sent, which the settlement itself tells of."""
 
 
 @dataclass(frozen=True, slots=True)

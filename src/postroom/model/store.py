@@ -15,6 +15,7 @@ from postroom.model.attempt import (
     Pause,
     Presence,
     Rules,
+    Settled,
     Settlement,
     Want,
 )
@@ -231,7 +232,7 @@ class Store(Protocol):
     def mark(self, requests: Sequence[MarkRequest]) -> list[bool]:
         """False means that the lease is gone or the time is up, and that the mail must stay."""
 
-    def settle(self, rules: Rules, settlements: Sequence[Settlement]) -> list[Sequence[Change]]:
+    def settle(self, rules: Rules, settlements: Sequence[Settlement]) -> list[Settled]:
         """Records how attempts ended. It is safe to repeat when a commit is in doubt."""
 
     def renew(self, rules: Rules, presence: Presence) -> None: ...

@@ -1,5 +1,7 @@
 """The elementary moves of a delivery, which results, time and operators are all made of."""
 
+from typing import Any
+
 from postroom.model.address import domain_of
 from postroom.model.attempt import Rules
 from postroom.model.delivery import Delivery, Mark, Reason, Step, Steps
@@ -37,16 +39,16 @@ def wait(delivery: Delivery, until: Instant, reason: Reason | None = None) -> De
 
 
 def lease(delivery: Delivery, token: str, destination: str, rules: Rules, now: Instant) -> Delivery:
-    """Spelt out, since every mail makes this move, and `changed` costs more."""
-    d = delivery
+    """It uses the delivery up, which must be fresh from the store: a copy for each mail is dear."""
+    leased: Any = delivery
+    leased.status, leased.review_at, leased.lane = _SENDING, now + rules.lease, None
+    leased.destination, leased.token = destination, token
     # Mail that was reserved for its sender is taken before it is due.
-    due_at = d.due_at if d.due_at < now else now
-    first_due_at = d.first_due_at if d.first_due_at < now else now
-    return Delivery(
-        d.message, d.position, d.address, d.terms, _SENDING, due_at, first_due_at,
-        now + rules.lease, None, destination, token, d.mark, d.doubts, d.pinned, d.attempts,
-        d.last_attempt_at, d.reason, d.provider_id, d.reply, d.suppressed_until,
-    )  # fmt: skip
+    if delivery.due_at > now:
+        leased.due_at = now
+    if delivery.first_due_at > now:
+        leased.first_due_at = now
+    return delivery
 
 
 def sent(delivery: Delivery, details: Details, reason: Reason | None = None) -> Step:

@@ -94,6 +94,10 @@ class Routing:
         self._held = f"(held) {self.fingerprint[:8]}"
         for lane in (NO_ROUTE, self._unrouted, self._held):
             self.lanes.add(lane, ())
+        has_tables = self._by_domain or self._by_sender or self._backup or self.names.domains
+        is_one_list = self.lanes.to_domain(self._default, "") == self._default != NO_ROUTE
+        self._only_lane = is_one_list and not (has_tables or self.bounce_domain) and self._default
+        """Where ordinary mail goes, if no address has a say in that."""
 
     def _add(self, route: tuple[Endpoint, ...]) -> str:
         chain = tuple(Destination(endpoint.name, endpoint) for endpoint in route)
@@ -219,6 +223,8 @@ class Routing:
         if delivery.pinned:
             return delivery.destination if delivery.destination in self.destinations else self._held
         whole = delivery.reply is not None and delivery.reply.code == UNSUPPORTED
+        if self._only_lane and terms.provenance.authenticated and terms.sender and not whole:
+            return self._only_lane
         lane = self.decide(delivery.address, terms.sender, terms.provenance, whole).lane
         return self._unrouted if lane == NO_ROUTE else lane
 

@@ -97,6 +97,11 @@ class Transaction(ABC):
     def update(self, columns: Columns, rows: Sequence[Row]) -> int:
         """Says how many rows matched. No two of `rows` may match the same one."""
 
+    def held_by(self, messages: Mapping[str, int]) -> tuple[str, Sequence[str]]:
+        """FROM, WHERE and parameters for the deliveries d with these tokens, in their messages."""
+        source = f"postroom_deliveries d WHERE message {self.IN_NUMBERS} AND token {self.IN_TEXTS}"
+        return source, (to_json(list(messages.values())), to_json(list(messages)))
+
     def add_events(self, rows: Sequence[Row]) -> None:
         """In the order of `EVENTS`."""
         self.insert(EVENTS, rows)

@@ -7,7 +7,16 @@ from collections.abc import Callable, Collection, Container, Sequence
 from typing import TypeVar
 
 from postroom.model.account import Account
-from postroom.model.attempt import Attempt, MarkRequest, Outlook, Presence, Rules, Settlement, Want
+from postroom.model.attempt import (
+    Attempt,
+    MarkRequest,
+    Outlook,
+    Presence,
+    Rules,
+    Settled,
+    Settlement,
+    Want,
+)
 from postroom.model.delivery import Change
 from postroom.model.errors import Conflict, KeyBusy, PostroomError
 from postroom.model.receipt import Event, Outline, Purged, Receipt
@@ -165,7 +174,7 @@ class SqlStore:
     def mark(self, requests: Sequence[MarkRequest]) -> list[bool]:
         return self._write(lambda db, now: attempts.mark(db, requests, now))
 
-    def settle(self, rules: Rules, settlements: Sequence[Settlement]) -> list[Sequence[Change]]:
+    def settle(self, rules: Rules, settlements: Sequence[Settlement]) -> list[Settled]:
         return self._write(lambda db, now: attempts.settle(db, rules, settlements, now))
 
     def renew(self, rules: Rules, presence: Presence) -> None:

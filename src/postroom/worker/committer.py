@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from itertools import repeat, starmap
 from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
@@ -158,8 +159,10 @@ class Committer:
         while bell.get():
             while self._taken < self._due:
                 for reply in self._commit_round(release):
-                    can_wait = reply[0][3] and not isinstance(reply[1], Exception)
-                    (self._spare_time_replies if can_wait else self._replies).append(reply)
+                    if reply[0][3] and not isinstance(reply[1], Exception):
+                        self._spare_time_replies.append(reply)
+                    else:
+                        self._replies.append(reply)
             if self._replies:
                 release(False)
 
@@ -167,9 +170,9 @@ class Committer:
         taken: list[_Request] = []
 
         def take() -> list[_Request]:
-            while self._requests:
-                taken.append(self._requests.popleft())
-                self._taken += 1
+            count = len(self._requests)
+            taken.extend(starmap(self._requests.popleft, repeat((), count)))
+            self._taken += count
             return taken
 
         def write() -> list[_Reply]:

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from postroom.model.attempt import Settlement, Stop
 from postroom.model.delivery import Change, Delivery, Reason, Step
 from postroom.model.event_types import DEFERRED
 from postroom.model.outcome import UNSUPPORTED
@@ -12,6 +13,8 @@ from postroom.model.status import Status
 from postroom.model.text import printable
 from postroom.policy.reply_addresses import ReplyAddresses, masked_in
 from postroom.worker.journal import Fields, journal
+
+_TOLD = ("destination", "reason", "action", "reply")
 
 
 class Outcomes:
@@ -25,7 +28,18 @@ class Outcomes:
                 if step.event is not None:
                     self._counts[step.event] += 1
                     journal.outcomes[step.event] += 1
-                    _log(step.event, step, self._replies())
+                    self._log(step.event, step)
+
+    def note_sent(self, settlement: Settlement) -> None:
+        """`note`, for an attempt that was plainly sent."""
+        attempt, ending = settlement.attempt, settlement.ending
+        assert not isinstance(ending, Stop)
+        self._counts["sent"] += len(attempt.deliveries)
+        journal.outcomes["sent"] += len(attempt.deliveries)
+        if journal.is_on:
+            for each in attempt.deliveries:
+                details = {"destination": attempt.destination, "reply": ending[each.address].reply}
+                journal.write("sent", self._fields(each, details))
 
     def report(self) -> TickReport:
         counts = self._counts
@@ -37,13 +51,22 @@ class Outcomes:
             other=counts[Status.EXPIRED] + counts[Status.SUPERSEDED] + counts[Status.REFUSED],
         )
 
+    def _log(self, event: str, step: Step) -> None:
+        details = step.details or {}
+        told = {name: details[name] for name in _TOLD if name in details}
+        if _needs_a_person(event, step.delivery):
+            journal.log(logging.WARNING, event, self._fields(step.delivery, told))
+        elif journal.is_on:
+            journal.write(event, self._fields(step.delivery, told))
 
-def _log(event: str, step: Step, replies: ReplyAddresses) -> None:
-    # Nearly all are sent, and each look-up of an enum's member has a price.
-    if event != "sent" and _needs_a_person(event, step.delivery):
-        journal.log(logging.WARNING, event, _fields(step, replies))
-    elif journal.is_on:
-        journal.write(event, _fields(step, replies))
+    def _fields(self, delivery: Delivery, details: Fields) -> Fields:
+        address, replies = delivery.address, self._replies()
+        fields = {"id": delivery.terms.id, "to": address, **details}
+        if (reply := fields.get("reply")) is not None:
+            fields["reply"] = printable(reply, 1000)
+        if replies.domain is None or not replies.extension_of(address):
+            return fields
+        return {name: value and masked_in(str(value), address) for name, value in fields.items()}
 
 
 def _needs_a_person(event: str, delivery: Delivery) -> bool:
@@ -51,16 +74,3 @@ def _needs_a_person(event: str, delivery: Delivery) -> bool:
     # This is how a failure report ends that no route can carry, and then nobody else is told.
     has_no_carrier = event == Status.REJECTED and reply is not None and reply.code == UNSUPPORTED
     return event == Status.UNKNOWN or delivery.reason == Reason.DAMAGED or has_no_carrier
-
-
-def _fields(step: Step, replies: ReplyAddresses) -> Fields:
-    address, details = step.delivery.address, step.details or {}
-    fields: dict[str, object] = {"id": step.delivery.terms.id, "to": address}
-    for name in ("destination", "reason", "action"):
-        if name in details:
-            fields[name] = details[name]
-    if "reply" in details:
-        fields["reply"] = printable(details["reply"], 1000)
-    if replies.domain is not None and replies.extension_of(address):
-        return {name: value and masked_in(str(value), address) for name, value in fields.items()}
-    return fields

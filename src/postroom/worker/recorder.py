@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from postroom.model.attempt import Settlement
-from postroom.model.delivery import Change
+from postroom.model.attempt import Settled, Settlement
 from postroom.model.errors import Unavailable
 from postroom.transports.hooks import describe
 from postroom.worker.committer import Committer
@@ -20,8 +19,8 @@ class Recorder:
     def __init__(
         self,
         committer: Committer,
-        settle: Callable[[list[Settlement]], list[Sequence[Change]]],
-        on_recorded: Callable[[Settlement, Sequence[Change]], None],
+        settle: Callable[[list[Settlement]], list[Settled]],
+        on_recorded: Callable[[Settlement, Settled], None],
     ) -> None:
         self._committer = committer
         self._settle = settle
@@ -51,7 +50,7 @@ class Recorder:
         self._trouble = trouble or self._trouble
         self._committer.ask(self._settle, settlement, self._answered, is_followed)
 
-    def _answered(self, settlement: Settlement, answer: Sequence[Change] | Exception) -> None:
+    def _answered(self, settlement: Settlement, answer: Settled | Exception) -> None:
         token = settlement.attempt.token
         if isinstance(answer, Exception):
             if isinstance(answer, Unavailable) and self._try_again(settlement, answer):

@@ -4,11 +4,10 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 
-from postroom.model.attempt import Outlook, Presence, Settlement
-from postroom.model.delivery import Change
+from postroom.model.attempt import Outlook, Presence, Settled, Settlement
 from postroom.model.errors import Unavailable
 from postroom.model.receipt import Receipt, TickReport
 from postroom.model.status import Status
@@ -261,14 +260,19 @@ class Worker:
         )
         return left if self._only is None else {}, now if waiting else None
 
-    def _settle(self, settlements: list[Settlement]) -> list[Sequence[Change]]:
+    def _settle(self, settlements: list[Settlement]) -> list[Settled]:
         return self._store.settle(self._setup.rules, settlements)
 
-    def _recorded(self, settlement: Settlement, changes: Sequence[Change]) -> None:
+    def _recorded(self, settlement: Settlement, changes: Settled) -> None:
+        self._webhooks.note_news()
+        if changes is None:
+            if not self._recorder.leases:
+                self._woken.set()
+            self._outcomes.note_sent(settlement)
+            return
         if settlement.attempt.deliveries[0].terms.sensitive:
             self._upkeep.purge_soon()
-        self._webhooks.note_news()
-        requeued = any([change.after.status is Status.QUEUED for change in changes])  # noqa: C419
+        requeued = any(change.after.status is Status.QUEUED for change in changes)
         if requeued or settlement.trip is not None or settlement.attempt.probe:
             self._stale = True
         if self._stale or not self._recorder.leases:

@@ -6,10 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from postroom.config import Settings
 from postroom.model.attempt import Stop, Trip
-from postroom.policy.plainly_sent import PlainlySent
+from postroom.policy.reply_addresses import ReplyAddresses
 from postroom.store import open_store
 from postroom.store.operations import attempts, claiming, records
+from postroom.worker.journal import as_text, journal
+from postroom.worker.outcomes import Outcomes
 from tests.store.driver import (
     ACCEPTED,
     DEFERRED,
@@ -40,8 +43,18 @@ OTHERS = {
 }
 
 
+def told(settlements, answers, monkeypatch):
+    """What a worker would log and count."""
+    lines, outcomes = [], Outcomes(lambda: ReplyAddresses(Settings()))
+    monkeypatch.setattr(journal, "writer", lambda *line: lines.append(as_text(*line)))
+    for each, changes in zip(settlements, answers, strict=True):
+        outcomes.note_sent(each) if changes is None else outcomes.note(changes)
+    assert len(lines) == sum(len(each.attempt.deliveries) for each in settlements)
+    return lines, outcomes.report()
+
+
 @pytest.mark.parametrize("is_a_retry", [False, True])
-def test_both_ways_record_the_same_in_one_batch(new_location, monkeypatch, is_a_retry):
+def test_both_ways_record_and_log_the_same_in_one_batch(new_location, monkeypatch, is_a_retry):
     cases = [*PLAIN.values(), *OTHERS.values()]
     entries = [entry(body=b"%d" % number, **mail) for number, (mail, _) in enumerate(cases)]
     locations = [new_location(), new_location()]
@@ -59,8 +72,8 @@ def test_both_ways_record_the_same_in_one_batch(new_location, monkeypatch, is_a_
             assert all(map(post.mark, claimed))
             endings = [settlement(a, ending) for a, (_, ending) in zip(claimed, cases, strict=True)]
             answers = store.settle(post.rules, endings)
-            return [isinstance(each, PlainlySent) for each in answers], (
-                list(map(list, answers)),
+            return [each is None for each in answers], (
+                told(endings, answers, monkeypatch),
                 post.everything(),
                 store.census(),
                 store.trend(["sent", "rejected", "deferred"], [START, START + 2 * HOUR]),

@@ -72,13 +72,13 @@ def test_a_settlement_is_safe_to_repeat(post, result):
 
 
 def test_a_batch_is_answered_in_order(post):
-    first, second = post.send(), post.send()
-    one, two = post.claim()
-    answers = post.store.settle(post.rules, [settlement(two, REJECTED), settlement(one, ACCEPTED)])
-    assert [(change.after.terms.id, change.after.status) for [change] in answers] == [
-        (second, "rejected"),
-        (first, "sent"),
-    ]
+    first, _, third = post.send(), post.send(), post.send()
+    one, two, three = post.claim()
+    batch = [settlement(three, REJECTED), settlement(two, ACCEPTED), settlement(one, DEFERRED)]
+    [rejected], plainly_sent, [deferred] = post.store.settle(post.rules, batch)
+    assert (rejected.after.terms.id, rejected.after.status) == (third, "rejected")
+    assert plainly_sent is None
+    assert (deferred.after.terms.id, deferred.after.status) == (first, "queued")
 
 
 def test_waits_double_up_to_retry_max(post, clock):

@@ -63,13 +63,16 @@ def test_a_mark_that_is_confirmed_stands(post, proxy, cut):
 
 
 @either_way
-@pytest.mark.parametrize(("result", "event"), [(ACCEPTED, "sent"), (DEFERRED, "deferred")])
-def test_a_result_is_recorded_once_and_reported(post, proxy, cut, result, event):
+@pytest.mark.parametrize(
+    ("result", "event", "reported"),
+    [(ACCEPTED, "sent", None), (DEFERRED, "deferred", ["deferred"])],
+)
+def test_a_result_is_recorded_once_and_reported(post, proxy, cut, result, event, reported):
     id = post.send()
     attempt = post.start()
     proxy.cut_next_commit(cut)
-    [change] = post.settle(attempt, result)
-    assert [step.event for step in change.steps] == [event]
+    changes = post.settle(attempt, result)
+    assert (changes and [step.event for each in changes for step in each.steps]) == reported
     assert post.history(id) == ["queued", event]
     assert post.recipient(id).attempts == 1
 

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from itertools import compress
 
-from postroom.model.attempt import Attempt, MarkRequest, Presence, Rules, Settlement, Stop
+from postroom.model.attempt import Attempt, MarkRequest, Presence, Rules, Settled, Settlement, Stop
 from postroom.model.delivery import REPORTS, Change, Delivery, Mark
 from postroom.model.outcome import Outcome
 from postroom.model.report import Report
 from postroom.model.time import Instant
 from postroom.policy import moves, repeats, settling
-from postroom.policy.plainly_sent import PlainlySent, is_plainly_sent
+from postroom.policy.plainly_sent import is_plainly_sent
 from postroom.store.database import LIMITS, Transaction
 from postroom.store.operations import destinations, ledger, reports
 from postroom.store.rows import to_json
@@ -50,17 +50,17 @@ def _write_marks(db: Transaction, requests: Sequence[MarkRequest], clear: bool =
 
 def settle(
     db: Transaction, rules: Rules, settlements: Sequence[Settlement], now: Instant
-) -> list[Sequence[Change]]:
+) -> list[Settled]:
     if any([each.trip is not None or each.attempt.probe for each in settlements]):  # noqa: C419
         db.lock(LIMITS)
     touched = _touched(db, settlements)
     plain: list[Settlement] = []
     others: list[tuple[Settlement, list[Change]]] = []
-    answers: list[Sequence[Change]] = []
+    answers: list[Settled] = []
     for settlement in settlements:
         if settlement.attempt.token not in touched and is_plainly_sent(settlement):
             plain.append(settlement)
-            answers.append(PlainlySent(settlement, now))
+            answers.append(None)
         else:
             changes: list[Change] = []
             others.append((settlement, changes))
@@ -99,24 +99,21 @@ def _reports_in(settlement: Settlement, delivery: Delivery) -> Sequence[Report] 
 
 def _touched(db: Transaction, settlements: Sequence[Settlement]) -> set[str]:
     """The attempts whose rows may differ from their own copies in a way that matters."""
-    attempts = [settlement.attempt for settlement in settlements]
+    leased = [each for settlement in settlements for each in settlement.attempt.deliveries]
+    messages = {each.token or "": each.message for each in leased}
+    touched = {str(each.token) for each in leased if each.doubts}
+    source, parameters = db.held_by(messages)
     # Under a live lease, only a late answer or the mark can have changed a row, and of marks only
     # a repeat-safe one has a say in what a result means.
-    query = f"""SELECT token FROM postroom_deliveries d
-                WHERE message {db.IN_NUMBERS} AND token {db.IN_TEXTS}
-                  AND doubts = '' AND mark <> {Mark.REPEAT_SAFE:d} {db.LOCK}"""
-    messages = to_json([attempt.deliveries[0].message for attempt in attempts])
-    tokens = [attempt.token for attempt in attempts]
-    leased = [each for attempt in attempts for each in attempt.deliveries]
-    touched = {str(each.token) for each in leased if each.doubts}
+    query = f"""SELECT token FROM {source}
+                AND doubts = '' AND mark <> {Mark.REPEAT_SAFE:d} {db.LOCK}"""
     # Nearly always, all are as they were, and counting them costs less than fetching them.
-    count = db.value(f"SELECT count(*) FROM ({query}) unchanged", messages, to_json(tokens))
-    if count == len(leased):
+    if db.value(f"SELECT count(*) FROM ({query}) unchanged", *parameters) == len(leased):
         return touched
-    unchanged = Counter([token for (token,) in db.rows(query, messages, to_json(tokens))])
+    unchanged = Counter([token for (token,) in db.rows(query, *parameters)])
     # An attempt that is here twice counts double, since its first ending changes its rows.
     expected = Counter([each.token for each in leased])
-    return touched | {token for token in tokens if unchanged[token] != expected[token]}
+    return touched | {token for token in messages if unchanged[token] != expected[token]}
 
 
 def _as_they_stand(

@@ -137,7 +137,7 @@ def save_leases(db: Transaction, leased: Iterable[Delivery]) -> None:
 def _write_sent(
     db: Transaction, settlements: Sequence[Settlement], now: Instant, node: str
 ) -> list[Row]:
-    """Writes what `policy.plainly_sent` changes, and returns the events."""
+    """Writes what `settling` would for those that are plainly sent, and returns the events."""
     states: list[Row] = []
     events: list[Row] = []
     for settlement in settlements:

@@ -48,6 +48,12 @@ class SqliteTransaction(Transaction):
     def update(self, columns: Columns, rows: Sequence[Row]) -> int:
         return self._connection.executemany(batches.update(columns), rows).rowcount
 
+    def held_by(self, messages: Mapping[str, int]) -> tuple[str, Sequence[str]]:
+        # Each IN would first copy its list into a temporary table.
+        source = """json_each(?) held CROSS JOIN postroom_deliveries d
+                    WHERE message = held.value AND token = held.key"""
+        return source, (to_json(messages),)
+
     def add_events(self, rows: Sequence[Row]) -> None:
         self.insert(EVENTS, rows)
         counts.add_outcomes(self, rows)
