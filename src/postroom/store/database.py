@@ -56,8 +56,7 @@ class Transaction(ABC):
     """Counts events but `queued`. Conditions on `type` and `at` follow."""
     SENT: ClassVar[str]
     """Counts the recipients that are sent."""
-    USERS_OF_BODY: ClassVar[str] = "SELECT id FROM postroom_messages WHERE body = b.number"
-    """The mail that needs the body which is called b."""
+    USERS_OF_BODY: ClassVar[str] = "SELECT id FROM postroom_messages WHERE body = {0}"
     HAS_REFUSED_SENDER: ClassVar[str]
     """Tests a delivery's reply, in the words of the index that holds those which pass."""
     LOCK: ClassVar[str] = ""
@@ -101,6 +100,10 @@ class Transaction(ABC):
         """FROM, WHERE and parameters for the deliveries d with these tokens, in their messages."""
         source = f"postroom_deliveries d WHERE message {self.IN_NUMBERS} AND token {self.IN_TEXTS}"
         return source, (to_json(list(messages.values())), to_json(list(messages)))
+
+    def users_of_body(self, number: int | str = "b.number") -> str:
+        """A query for the mail that needs it."""
+        return self.USERS_OF_BODY.format(number)
 
     def add_events(self, rows: Sequence[Row]) -> None:
         """In the order of `EVENTS`."""

@@ -147,6 +147,23 @@ def test_a_value_of_the_wrong_type_is_found_in_sqlite(sqlite):
     assert sqlite.problems() == ["postroom_deliveries.created_at holds a value of the wrong type"]
 
 
+@pytest.mark.parametrize(
+    ("damage", "problem"),
+    [
+        ("UPDATE postroom_sent SET recipients = 2", "the count of sent recipients is wrong"),
+        ("DELETE FROM postroom_outcomes", "the counts of outcomes are wrong"),
+        ("INSERT INTO postroom_outcomes VALUES ('sent', 0, 1)", "the counts of outcomes are wrong"),
+    ],
+)
+def test_a_wrong_count_is_found_in_sqlite_and_not_copied(sqlite, new_site, damage, problem):
+    sqlite.send()
+    sqlite.attempt(ACCEPTED)
+    sqlite.run(damage)
+    assert [line.partition(";")[0] for line in sqlite.problems()] == [problem]
+    sqlite.copy_to(target := new_site())
+    assert target.problems() == []
+
+
 def test_a_damaged_page_is_found_in_sqlite(sqlite, open_site):
     sqlite.send()
     page = sqlite.database.read(

@@ -146,7 +146,7 @@ def _in_every_row(db: Transaction, progress: Progress) -> Iterator[str]:
         for some in contents.in_batches(contents.every_row(db, columns)):
             yield from _wrong_values(batch := Batch(columns, some))
             for number in contents.damaged_bodies(batch):
-                for (id,) in db.rows(db.USERS_OF_BODY.replace("b.number", f"{number:d}")):
+                for (id,) in db.rows(db.users_of_body(number)):
                     yield f"mail {id}: its body does not match its hash"
             progress(done := done + len(some), total)
 

@@ -82,7 +82,7 @@ def every_row(db: Transaction, columns: Columns) -> Iterator[Row]:
         return
     # Their sizes come first, since a page of bodies could be gigabytes.
     sizes = db.stream(
-        f"SELECT number, length(data) FROM {BODIES} b WHERE EXISTS ({db.USERS_OF_BODY})"
+        f"SELECT number, length(data) FROM {BODIES} b WHERE EXISTS ({db.users_of_body()})"
     )
     names = [f"CAST(data AS {db.BYTES})" if name == "data" else name for name in columns.names]
     for some in in_batches(sizes, lambda row: row[1]):
@@ -106,7 +106,7 @@ def damaged_bodies(batch: Batch) -> list[int]:
 def _twins(db: Transaction) -> dict[int, int]:
     """PostgreSQL may hold a hash twice. One is kept, and a sound one if there is any."""
     found = db.stream(
-        f"""SELECT sha256, number FROM {BODIES} b WHERE EXISTS ({db.USERS_OF_BODY}) AND sha256 IN
+        f"""SELECT sha256, number FROM {BODIES} b WHERE EXISTS ({db.users_of_body()}) AND sha256 IN
                 (SELECT sha256 FROM {BODIES} GROUP BY sha256 HAVING count(*) > 1)
             ORDER BY sha256, number"""
     )

@@ -149,6 +149,6 @@ def needless_bodies(db: Transaction) -> Invariant:
     return Invariant(
         "body {}: no mail needs it, but it is not erased",
         f"""SELECT number FROM postroom_bodies b
-            WHERE NOT EXISTS ({db.USERS_OF_BODY})
+            WHERE NOT EXISTS ({db.users_of_body()})
               AND NOT {is_put_off if db.dialect == "postgres" else "FALSE"}""",
     )

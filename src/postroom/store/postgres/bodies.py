@@ -59,7 +59,7 @@ def drop(db: Transaction, numbers: Collection[int]) -> None:
     # A statement of its own, so that it sees whoever held the lock before us.
     db.change(
         f"""DELETE FROM postroom_bodies b WHERE number {db.IN_NUMBERS}
-            AND NOT EXISTS ({db.USERS_OF_BODY})""",
+            AND NOT EXISTS ({db.users_of_body()})""",
         to_json(locked),
     )
     if in_use := set(numbers).difference(locked):

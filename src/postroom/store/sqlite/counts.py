@@ -1,7 +1,7 @@
 """The counts that spare the figures a scan. Triggers take care of rows that are deleted."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from postroom.model.time import MINUTE
 from postroom.store.database import Transaction
@@ -24,6 +24,15 @@ def add_outcomes(db: Transaction, events: Sequence[Row]) -> None:
 
 def add_sent(db: Transaction, recipients: int) -> None:
     db.change("UPDATE postroom_sent SET recipients = recipients + ?", recipients)
+
+
+def flaws(db: Transaction) -> Iterator[str]:
+    advice = "`store copy` or an import counts anew"
+    if db.rows(db.SENT) != db.rows(_SENT):
+        yield f"the count of sent recipients is wrong; {advice}"
+    kept = "SELECT type, at, events FROM postroom_outcomes"
+    if any(db.rows(f"{a} EXCEPT {b} LIMIT 1") for a, b in ((kept, _OUTCOMES), (_OUTCOMES, kept))):
+        yield f"the counts of outcomes are wrong; {advice}"
 
 
 def count_anew(db: Transaction) -> None:

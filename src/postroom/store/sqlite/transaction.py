@@ -28,8 +28,8 @@ class SqliteTransaction(Transaction):
     OUTCOMES = "SELECT coalesce(sum(events), 0) FROM postroom_outcomes WHERE"
     SENT = "SELECT recipients FROM postroom_sent"
     USERS_OF_BODY = """
-        SELECT id FROM postroom_messages WHERE number = b.number AND body = b.number UNION ALL
-        SELECT id FROM postroom_messages WHERE body = b.number AND body <> number"""
+        SELECT id FROM postroom_messages WHERE number = {0} AND body = {0} UNION ALL
+        SELECT id FROM postroom_messages WHERE body = {0} AND body <> number"""
     HAS_REFUSED_SENDER = f"""reply >= '["{SENDER_REFUSED}",' AND reply < '["{SENDER_REFUSED}"-'"""
     BAD_ROW = (sqlite3.IntegrityError,)
 
@@ -99,7 +99,7 @@ class SqliteTransaction(Transaction):
     def drop_bodies(self, numbers: Collection[int], sensitive: bool) -> None:
         self.change(
             f"""DELETE FROM postroom_bodies AS b WHERE number {self.IN_NUMBERS}
-                AND NOT EXISTS ({self.USERS_OF_BODY})""",
+                AND NOT EXISTS ({self.users_of_body()})""",
             to_json(list(numbers)),
         )
         if sensitive:
@@ -145,5 +145,6 @@ class SqliteTransaction(Transaction):
             for (report,) in self.stream("PRAGMA integrity_check"):
                 lines = [line for line in report.splitlines() if not line.startswith("***")]
                 yield from (f"the file is damaged: {line}" for line in lines if line != "ok")
+            yield from counts.flaws(self)
         except sqlite3.DatabaseError as error:
             yield f"the file is damaged: {error}"
