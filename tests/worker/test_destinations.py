@@ -4,6 +4,8 @@ from datetime import timedelta
 import pytest
 
 from postroom import NotFound
+from postroom.model.attempt import Presence
+from postroom.outbox.blocking import core_of
 from postroom.testing import SmtpPeer
 from tests.mails import Hold, eventually, history, mail, only_recipient, statuses
 
@@ -156,6 +158,38 @@ def test_a_server_that_limits_connections_costs_no_attempts(outbox, peer):
         hold.release()
         peer.wait_for(30)
     assert attempts_spent(outbox) == 30
+
+
+@pytest.fixture
+def no_safeguard(monkeypatch):
+    """While the clock stands still too, only a reason makes a worker look for work."""
+    monkeypatch.setattr("postroom.store.sqlite.database.QUIET_SECONDS", 1e12)
+
+
+def test_mail_keeps_going_on_the_connections_that_another_worker_leaves(
+    open_outbox, peer, no_safeguard, monkeypatch
+):
+    outbox = open_outbox(route=f"{peer.url}?connections=2")
+    core = core_of(outbox)
+    core.store.renew(core.setup.rules, Presence("killed", connections={peer.url: 1}))
+    outbox.send_many([mail()] * 20)
+    monkeypatch.setattr("postroom.worker.worker.POLL_SECONDS", 3600)
+    with outbox.worker():
+        peer.wait_for(20)
+    assert peer.peak_connections == 1
+
+
+def test_mail_goes_as_soon_as_the_rate_has_room_again(open_outbox, peer, clock, no_safeguard):
+    outbox = open_outbox(route=f"{peer.url}?rate=2/second")
+    outbox.send(**mail())
+    outbox.tick()
+    clock.advance(milliseconds=600)
+    outbox.send_many([mail()] * 2)
+    with outbox.worker():
+        peer.wait_for(2)
+        clock.advance(milliseconds=500)
+        peer.wait_for(3)
+    assert outbox.stats().recipients["sent"] == 3
 
 
 def test_the_window_grows_to_per_destination_and_no_further(open_outbox, peer):

@@ -39,6 +39,7 @@ class Load:
 
     def configure(self, destination: Destination, settings: DeliverySettings) -> None:
         self.destination, self.settings = destination, settings
+        self.is_shared = destination.connections is not None
         per_destination = settings.per_destination
         self._largest = min(per_destination, destination.connections or per_destination)
         if self.is_local:
@@ -86,7 +87,7 @@ class Load:
     def _worth_claiming_ahead(self) -> int:
         window = int(self.window.size)
         # Rates and connection limits are counted at the claim, so that must be when mail starts.
-        metered = self.destination.rate is not None or self.destination.connections is not None
+        metered = self.destination.rate is not None or self.is_shared
         if not self._is_server or metered or window < NARROWEST_FOR_AHEAD:
             return 0
         return window * int(HORIZON_SECONDS / max(self._pace, HORIZON_SECONDS / MOST_WINDOWS_AHEAD))

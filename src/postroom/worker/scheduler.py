@@ -49,11 +49,14 @@ class Scheduler:
         """Those that are thought to hold mail, with the longest unserved first."""
         self._pauses: Mapping[str, Pause] = {}
         self._throttled: Mapping[str, Instant] = {}
+        self.is_unsure = False
+        """A lane was struck off that may only have met a limit. The next outlook tells."""
 
     def learn(self, outlook: Outlook, open_lanes: Iterable[str]) -> None:
         due = dict.fromkeys(open_lanes)
         self._lanes = {lane: None for lane in self._lanes if lane in due} | due
         self._pauses, self._throttled = outlook.pauses, outlook.throttled
+        self.is_unsure = False
 
     def offer(self, lanes: Iterable[str]) -> None:
         """Mail has just been put in these."""
@@ -103,6 +106,8 @@ class Scheduler:
             del self._lanes[want.lane]
             if len(attempts) == want.count:
                 self._lanes[want.lane] = None
+            elif attempts or want.rate is not None:
+                self.is_unsure = True
         return load
 
     def start(self, load: Load) -> Attempt | None:
@@ -129,6 +134,9 @@ class Scheduler:
         self._occupy(load, -1)
         if attempt.probe:
             load.probing = False
+        if load.is_shared:
+            # If other workers' connections held its lane up, this one's is now free.
+            self._lanes.setdefault(attempt.lane)
         if isinstance(ending, Stop):
             load.slow = load.slow or took >= SLOW_SECONDS
             return Settlement(attempt, ending)

@@ -205,7 +205,7 @@ class Worker:
     def _poll(self) -> None:
         timer_is_up = self._look_at is not None and self._look_at <= self._store.now()
         seen, self._stamp = self._stamp, self._store.stamp()
-        if seen != self._stamp or timer_is_up:
+        if seen != self._stamp or timer_is_up or self._scheduler.is_unsure:
             self._stale = True
         self._webhooks.poll()
 

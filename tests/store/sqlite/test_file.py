@@ -191,6 +191,14 @@ def test_our_own_sending_changes_the_stamp_only_once_in_a_while(post, monkeypatc
     assert post.store.stamp() == stamp
 
 
+def test_an_event_that_a_webhook_may_wait_for_changes_the_stamp_at_once(post, monkeypatch):
+    monkeypatch.setattr(database, "time", SimpleNamespace(monotonic=lambda: 100.0))
+    id = post.send()
+    stamp = post.store.stamp()
+    post.cancel(id)
+    assert post.store.stamp() != stamp
+
+
 def test_anothers_commit_changes_the_stamp_though_we_are_writing_whenever_it_is_asked_for(
     post, open_driver, monkeypatch
 ):

@@ -65,8 +65,6 @@ def _claim(
         return []
     if meter is not None:
         meter.use(len(attempts))
-        # Only another look tells when the rate has room again.
-        db.has_news = True
     if share is not None:
         held = max(share.open, share.busy + len(attempts))
         destinations.hold_connections(db, want.destination, want.worker, held, now + rules.lease)

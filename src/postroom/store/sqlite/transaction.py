@@ -57,6 +57,8 @@ class SqliteTransaction(Transaction):
     def add_events(self, rows: Sequence[Row]) -> None:
         self.insert(EVENTS, rows)
         counts.add_outcomes(self, rows)
+        # A webhook may be waiting for it. Of what it has sent, a worker knows already.
+        self.has_news = self.has_news or {row[2] for row in rows} != {"sent"}
 
     def count_sent(self, more: int) -> None:
         counts.add_sent(self, more)
