@@ -1,11 +1,13 @@
 """Measures Postroom against its targets. Exits 1 on a miss, and 2 if a run does not count."""
 
 import argparse
+import compileall
 import math
 import os
 import sys
 from pathlib import Path
 
+import postroom
 from bench import chart, machine, table
 from bench.cases import CASES
 from bench.plan import Plan, Spoiled
@@ -16,6 +18,8 @@ def main():
     # They would override the settings of the processes that are measured.
     for name in [name for name in os.environ if name.startswith("POSTROOM_")]:
         del os.environ[name]
+    # As pip does. With PYTHONDONTWRITEBYTECODE, a checkout would be compiled at every start.
+    compileall.compile_dir(Path(postroom.__file__).parent, quiet=1)
     plan = Plan(options.runs, options.scale, options.scratch.resolve())
     figures = []
     try:
