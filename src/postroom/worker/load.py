@@ -39,12 +39,16 @@ class Load:
 
     def configure(self, destination: Destination, settings: DeliverySettings) -> None:
         self.destination, self.settings = destination, settings
-        self.is_shared = destination.connections is not None
         per_destination = settings.per_destination
         self._largest = min(per_destination, destination.connections or per_destination)
         if self.is_local:
             self._largest = min(self._largest, PER_LOCAL_DESTINATION)
         self.window = replace(self.window, size=min(self.window.size, self._largest))
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether its limit on connections holds across workers."""
+        return self.destination.connections is not None
 
     @property
     def is_hungry(self) -> bool:

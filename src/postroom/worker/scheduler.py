@@ -59,7 +59,7 @@ class Scheduler:
         self.is_unsure = False
 
     def offer(self, lanes: Iterable[str]) -> None:
-        """Mail has just been put in these."""
+        """These may now have mail to claim."""
         for lane in lanes:
             self._lanes.setdefault(lane)
 
@@ -136,7 +136,7 @@ class Scheduler:
             load.probing = False
         if load.is_shared:
             # If other workers' connections held its lane up, this one's is now free.
-            self._lanes.setdefault(attempt.lane)
+            self.offer([attempt.lane])
         if isinstance(ending, Stop):
             load.slow = load.slow or took >= SLOW_SECONDS
             return Settlement(attempt, ending)
@@ -174,8 +174,7 @@ class Scheduler:
         return {
             name: held
             for name, load in (self._loads.items() if self.setup.routing.limits_connections else ())
-            if load.destination.connections is not None
-            and (held := max(open_connections(load.destination), load.running))
+            if load.is_shared and (held := max(open_connections(load.destination), load.running))
         }
 
     def _candidates(self) -> Iterator[str]:
