@@ -8,6 +8,7 @@ import subprocess
 import time
 
 from bench.plan import Spoiled, wait_until
+from tests.servers.ports import free_port
 
 HOST = "127.0.0.1"
 
@@ -16,8 +17,7 @@ class Sink:
     def __init__(self, folder, notes_recipients=False):
         self._dump = folder / "dump" / "mail" if notes_recipients else None
         self._counters = folder / "sink.out"
-        with socket.create_server((HOST, 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.url = f"smtp://{HOST}:{self.port}"
 
     def __enter__(self):

@@ -9,6 +9,7 @@ from tests.servers.aiosmtpd import Aiosmtpd
 from tests.servers.certificates import Certificates
 from tests.servers.cyrus import Cyrus
 from tests.servers.nats import Nats
+from tests.servers.ports import free_port
 from tests.servers.postfix import Postfix
 from tests.servers.postgres import Postgres
 from tests.servers.unbound import Unbound
@@ -39,7 +40,8 @@ def running():
 
 @pytest.fixture
 def peer(running):
-    return running(SmtpPeer())
+    # Tests stop it and start it again, so its port must stay its own.
+    return running(SmtpPeer(port=free_port()))
 
 
 @pytest.fixture(scope="session")

@@ -59,9 +59,7 @@ class Site:
 
     def __init__(self, open_outbox, running, clock, *, local=(), smtp=(), **settings):
         self._running, self._clock = running, clock
-        self.port = self.submission_port = free_port()
-        while self.submission_port == self.port:
-            self.submission_port = free_port()
+        self.port, self.submission_port = free_port(), free_port()
         listeners = {
             "listen": f"127.0.0.1:{self.port}",
             "submission": f"127.0.0.1:{self.submission_port}",

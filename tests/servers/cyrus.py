@@ -33,10 +33,7 @@ class Cyrus:
     password = "secret"
 
     def __init__(self, *users, jmap=False):
-        ports = set()
-        while len(ports) < 3:
-            ports.add(free_port())
-        self.port, self.imap_port, self._http_port = ports
+        self.port, self.imap_port, self._http_port = free_port(), free_port(), free_port()
         self.jmap_url = f"http://{self.host}:{self._http_port}/.well-known/jmap" if jmap else None
         self.folder = None
         self._users = users

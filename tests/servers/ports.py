@@ -1,7 +1,24 @@
+"""Ports for servers that start later, start again, or are meant to stay away."""
+
+import fcntl
+import os
 import socket
+from contextlib import suppress
+from pathlib import Path
+from tempfile import gettempdir
+
+# Above those that browsers refuse, and below those that the kernel hands to any other socket.
+_PORTS = iter(range(11000, 32768))
+_CLAIMS_FILE = Path(gettempdir(), f"postroom-ports-{os.getuid()}")
+# A process claims a port by locking that byte, until it ends.
+_CLAIMS = os.open(_CLAIMS_FILE, os.O_RDWR | os.O_CREAT, 0o600)
 
 
 def free_port():
-    """A port of 127.0.0.1 that nothing listened on a moment ago."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port of 127.0.0.1 that nothing listens on, and that no other test is given."""
+    for port in _PORTS:
+        with suppress(OSError):
+            fcntl.lockf(_CLAIMS, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
+            socket.create_server(("127.0.0.1", port)).close()
+            return port
+    raise RuntimeError("no port is left for the tests")

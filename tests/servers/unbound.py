@@ -46,8 +46,7 @@ class Unbound:
     name = "dns.test"
 
     def __init__(self, *records, signed=(), failing=(), ttl=60):
-        self.port = free_port()
-        self.plain_port = next(port for port in iter(free_port, None) if port != self.port)
+        self.port, self.plain_port = free_port(), free_port()
         self.folder = None
         self._records = lines_of(records)
         self._signed = sorted(signed, key=len, reverse=True)

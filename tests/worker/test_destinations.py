@@ -8,11 +8,12 @@ from postroom.model.attempt import Presence
 from postroom.outbox.blocking import core_of
 from postroom.testing import SmtpPeer
 from tests.mails import Hold, eventually, history, mail, only_recipient, statuses
+from tests.servers.ports import free_port
 
 
 @pytest.fixture
 def second(running):
-    return running(SmtpPeer())
+    return running(SmtpPeer(port=free_port()))
 
 
 def attempts_spent(outbox):

@@ -8,6 +8,7 @@ import pytest
 from postroom.intake.visit import Port
 from postroom.model.errors import InvalidInput
 from tests.intake.listener.rig import ANY_PORT
+from tests.servers.ports import free_port
 
 # Relative to the test's own folder, since a socket's path has at most 107 bytes.
 SOCKET = Path("postroom.sock")
@@ -20,8 +21,7 @@ def taken():
 
 
 def test_start_binds_all_or_none(rig, taken):
-    with socket.create_server(("127.0.0.1", 0)) as finder:
-        free = finder.getsockname()
+    free = ("127.0.0.1", free_port())
     with pytest.raises(InvalidInput) as raised:
         rig.start(addresses={Port.LISTEN: (free,), Port.SUBMISSION: (taken,)}, socket=SOCKET)
     assert str(raised.value) == (
