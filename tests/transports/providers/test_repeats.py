@@ -1,6 +1,7 @@
 """Resend knows a request by its key for a day, so a lost answer can settle itself."""
 
 from contextlib import closing
+from datetime import timedelta
 
 import pytest
 
@@ -83,12 +84,15 @@ def test_a_crash_after_the_mark_is_repeated(outbox, resend, clock, crash):
     ("late", "is_second_copy"), [(None, False), (Answer(200, {"id": "2"}), True)]
 )
 def test_an_attempt_that_answers_after_its_repeat_counts_only_with_another_id(
-    outbox, open_outbox, resend, clock, late, is_second_copy
+    open_outbox, resend, clock, late, is_second_copy
 ):
     def stall(request):
-        tick_after(open_outbox(route=resend.url), clock, minutes=1)
+        # Only the rescuer's clock jumps, as if the first worker had been frozen.
+        open_outbox(route=resend.url, clock=lambda: clock() + timedelta(minutes=1)).tick()
         return late
 
+    # With room for a second attempt, it might make the repeat itself.
+    outbox = open_outbox(route=resend.url, delivery={"concurrency": 1})
     resend.script.append(stall)
     receipt = outbox.send(**mail())
     outbox.tick()
