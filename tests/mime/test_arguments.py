@@ -104,7 +104,11 @@ def test_a_file_over_the_limit_is_not_read(tmp_path, monkeypatch):
         pytest.param("html", "=" * 100_000, id="html"),
         ("attachments", Attachment("a.bin", bytes(1_000_000))),
         ("attachments", Attachment("a.eml", b"\n" * 1_000_000)),
+        ("attachments", [Attachment("a", b"", "a/b")] * 2000),
         ("headers", {"X-Note": "å" * 30_000}),
+        ("headers", {f"X-{number}": "" for number in range(2000)}),
+        pytest.param("subject", "å" * 30_000, id="subject"),
+        ("cc", [f"a{number}@x.test" for number in range(500)]),
     ],
 )
 def test_the_size_limit_is_on_the_encoded_mail_to_the_byte(field, value):
@@ -113,6 +117,25 @@ def test_the_size_limit_is_on_the_encoded_mail_to_the_byte(field, value):
     assert composed(**{field: value}, max_size=size).recipients
     with pytest.raises(InvalidInput, match=rf"^{field}: .*limits\.message_size"):
         composed(**{field: value}, max_size=size - 1)
+
+
+def test_more_attachments_than_can_fit_are_refused_unread():
+    files = [Attachment("a", b""), *["never read"] * 300_000]
+    with pytest.raises(InvalidInput, match=r"^attachments: .*limits\.message_size"):
+        composed(attachments=files, max_size=25 * 2**20)
+
+
+def test_the_smallest_attachments_fit_up_to_the_limit():
+    files = [Attachment("a", b"", "a/b", str(number)) for number in range(2000)]
+    fields = {"html": "<p>", "attachments": files}
+    assert composed(**fields, max_size=len(composed(**fields).raw) + 1).recipients
+
+
+@pytest.mark.parametrize("field", ["to", "cc", "reply_to", "headers"])
+def test_an_address_that_is_named_again_takes_no_room(field):
+    repeated = ", ".join(["Kari Nordmann <kari@x.test>"] * 100)
+    fields = {field: {"Mail-Followup-To": repeated} if field == "headers" else repeated}
+    assert len(composed(**fields, max_size=1000).raw) < 1000
 
 
 def test_the_recipient_limit_counts_distinct_addresses_across_fields():

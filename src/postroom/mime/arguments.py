@@ -2,10 +2,11 @@
 
 from datetime import UTC, datetime
 
-from postroom.mime.attachments import read_attachments
+from postroom.mime.attachments import LEAST_PART_SIZE, read_attachments
 from postroom.mime.composer import compose
-from postroom.mime.custom_headers import MAX_VALUE_LENGTH, read_custom_headers
+from postroom.mime.custom_headers import MAX_VALUE_LENGTH, least_length, read_custom_headers
 from postroom.mime.envelope import RecipientLimit, too_large
+from postroom.mime.header_writer import address_header
 from postroom.model.address import Address, iter_addresses, parse_address
 from postroom.model.email import Email
 from postroom.model.errors import InvalidInput
@@ -113,10 +114,22 @@ def _check_size(email: Email, max_size: int) -> None:
     )
     if at_most <= max_size:
         return
+    shares = {
+        "text": text,
+        "html": html,
+        "subject": len(email.subject),
+        "attachments": files + len(email.attachments) * LEAST_PART_SIZE,
+        "headers": sum(least_length(name, value) for name, value in email.headers.items()),
+        "to": _header_length("To", email.to),
+        "cc": _header_length("Cc", email.cc),
+        "reply_to": _header_length("Reply-To", email.reply_to),
+    }
     if (
-        text + html + files + headers > max_size
+        sum(shares.values()) > max_size
         or len(compose(email, now=_ANY_TIME, unique=_ANY_UUID).raw) > max_size
     ):
-        shares = {"text": text, "html": html, "attachments": files}
-        shares["headers"] = headers - len(email.subject)
         raise too_large(max(shares, key=shares.__getitem__), max_size)
+
+
+def _header_length(name: str, addresses: tuple[Address, ...]) -> int:
+    return len(address_header(name, addresses)) if addresses else 0

@@ -10,6 +10,9 @@ from postroom.model.email import Attachment
 from postroom.model.errors import InvalidInput
 from postroom.model.text import check_one_line, excerpt
 
+LEAST_PART_SIZE = 150
+"""What the boundary and the headers add to a file, at the least."""
+
 _FIELD = "attachments"
 _MAX_LABEL_LENGTH = 255
 """For a file name, a content type and a content id."""
@@ -26,8 +29,9 @@ def read_attachments(value: object, max_size: int) -> tuple[Attachment, ...]:
         return ()
     attachments = []
     content_ids = set()
-    room = max_size
-    for item in value if isinstance(value, (list, tuple)) else (value,):
+    items = value if isinstance(value, (list, tuple)) else (value,)
+    room = max_size - len(items) * LEAST_PART_SIZE
+    for item in items:
         if isinstance(item, Path):
             item = Attachment(item.name, _read_file(item, room, max_size))
         if not isinstance(item, Attachment):

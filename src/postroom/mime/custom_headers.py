@@ -58,6 +58,13 @@ def write_custom_header(name: str, value: str) -> str:
     return text_header(name, value)
 
 
+def least_length(name: str, value: str) -> int:
+    """Of the header as it is written. Only addresses can shrink, as each is written once."""
+    if name.lower() in ADDRESS_HEADERS:
+        return len(write_custom_header(name, value))
+    return len(name) + len(value)
+
+
 def _check_name(name: str) -> None:
     if not _NAME.fullmatch(name):
         raise InvalidInput(
