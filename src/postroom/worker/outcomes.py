@@ -1,18 +1,16 @@
 """Logs one line for each recorded outcome, and counts them."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterable
 
 from postroom.model.attempt import Settlement, Stop
 from postroom.model.delivery import Change, Delivery, Reason, Step
-from postroom.model.event_types import DEFERRED
 from postroom.model.outcome import UNSUPPORTED
-from postroom.model.receipt import TickReport
 from postroom.model.status import Status
 from postroom.model.text import printable
 from postroom.policy.reply_addresses import ReplyAddresses, masked_in
 from postroom.worker.journal import Fields, journal
+from postroom.worker.tally import Tally
 
 _TOLD = ("destination", "reason", "action", "reply")
 
@@ -20,13 +18,15 @@ _TOLD = ("destination", "reason", "action", "reply")
 class Outcomes:
     def __init__(self, replies: Callable[[], ReplyAddresses]) -> None:
         self._replies = replies
-        self._counts: Counter[str] = Counter()
+        self.tally: Tally | None = None
+        """Only a single pass keeps one."""
 
     def note(self, changes: Iterable[Change]) -> None:
         for change in changes:
             for step in change.steps:
                 if step.event is not None:
-                    self._counts[step.event] += 1
+                    if self.tally is not None:
+                        self.tally.count(step.event, step.delivery)
                     journal.outcomes[step.event] += 1
                     self._log(step.event, step)
 
@@ -34,22 +34,14 @@ class Outcomes:
         """`note`, for an attempt that was plainly sent."""
         attempt, ending = settlement.attempt, settlement.ending
         assert not isinstance(ending, Stop)
-        self._counts["sent"] += len(attempt.deliveries)
+        if self.tally is not None:
+            for each in attempt.deliveries:
+                self.tally.count(Status.SENT, each)
         journal.outcomes["sent"] += len(attempt.deliveries)
         if journal.is_on:
             for each in attempt.deliveries:
                 details = {"destination": attempt.destination, "reply": ending[each.address].reply}
                 journal.write("sent", self._fields(each, details))
-
-    def report(self) -> TickReport:
-        counts = self._counts
-        return TickReport(
-            sent=counts[Status.SENT],
-            deferred=counts[DEFERRED],
-            rejected=counts[Status.REJECTED],
-            unknown=counts[Status.UNKNOWN],
-            other=counts[Status.EXPIRED] + counts[Status.SUPERSEDED] + counts[Status.REFUSED],
-        )
 
     def _log(self, event: str, step: Step) -> None:
         details = step.details or {}

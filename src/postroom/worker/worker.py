@@ -22,6 +22,7 @@ from postroom.worker.outcomes import Outcomes
 from postroom.worker.recorder import Recorder
 from postroom.worker.scheduler import Scheduler
 from postroom.worker.setup import Setup
+from postroom.worker.tally import Tally
 from postroom.worker.upkeep import Upkeep, purge_all
 from postroom.worker.webhooks.on_demand import WebhooksOnDemand
 
@@ -120,6 +121,7 @@ class Worker:
 
     async def run_once(self, only: Receipt | None = None) -> TickReport:
         """Attempts what is due now, or just the message `only`, and waits for those attempts."""
+        tally = self._outcomes.tally = Tally()
         self._due_by, self._only = await asyncio.to_thread(self._store.synchronise), only
         async with self._equipped():
             last_standstill = None
@@ -140,7 +142,7 @@ class Worker:
             await self._webhooks.run_once(self._setup, lambda: self._stopping)
         if only is None and not self._stopping:
             await asyncio.to_thread(purge_all, self._store, self._setup)
-        return self._outcomes.report()
+        return tally.report()
 
     @asynccontextmanager
     async def _equipped(self) -> AsyncIterator[None]:

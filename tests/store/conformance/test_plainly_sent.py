@@ -13,6 +13,7 @@ from postroom.store import open_store
 from postroom.store.operations import attempts, claiming, records
 from postroom.worker.journal import as_text, journal
 from postroom.worker.outcomes import Outcomes
+from postroom.worker.tally import Tally
 from tests.store.driver import (
     ACCEPTED,
     DEFERRED,
@@ -46,11 +47,12 @@ OTHERS = {
 def told(settlements, answers, monkeypatch):
     """What a worker would log and count."""
     lines, outcomes = [], Outcomes(lambda: ReplyAddresses(Settings()))
+    outcomes.tally = Tally()
     monkeypatch.setattr(journal, "writer", lambda *line: lines.append(as_text(*line)))
     for each, changes in zip(settlements, answers, strict=True):
         outcomes.note_sent(each) if changes is None else outcomes.note(changes)
     assert len(lines) == sum(len(each.attempt.deliveries) for each in settlements)
-    return lines, outcomes.report()
+    return lines, outcomes.tally.report()
 
 
 @pytest.mark.parametrize("is_a_retry", [False, True])
