@@ -12,6 +12,7 @@ from postroom.cli.mail_log import logging_every_mail
 from postroom.cli.opening import open_or_create
 from postroom.cli.process import prepare_process
 from postroom.cli.service_manager import ServiceManager
+from postroom.cli.signals import STOPPING
 from postroom.config import Settings
 from postroom.config.stores import store_name
 from postroom.daemon.server import Server
@@ -74,7 +75,7 @@ class Daemon:
         await self._server.run(on_ready=announce)
 
     def _stop(self) -> None:
-        logger.info("stopping, once attempts that may have sent their mail have their answer")
+        logger.info(STOPPING)
         self._server.stop()
         self._manager.stopping()
 

@@ -14,6 +14,7 @@ from postroom.cli.opening import open_or_create
 from postroom.cli.options import chosen_config, json_option
 from postroom.cli.pauses import explain_pauses
 from postroom.cli.probe import read_sender, sender_option
+from postroom.cli.signals import winding_down_on_signals
 from postroom.cli.terminal import remark, warn
 from postroom.config import Settings
 from postroom.config.gdo import in_gdo_terms, load_for_gdo
@@ -134,6 +135,7 @@ def _send_alone(service: Service, settings: Settings, data: bytes) -> Receipt:
                 await theme.close()
         return door.record(core.store, [entry])[0]
 
-    with service.reserving():
-        receipt = asyncio.run(record())
-    return service.attempt(receipt.id)
+    with winding_down_on_signals(service):
+        with service.reserving():
+            receipt = asyncio.run(record())
+        return service.attempt(receipt.id)

@@ -9,6 +9,7 @@ from postroom.cli.exits import Exit, leave
 from postroom.cli.opening import open_or_create, read_settings
 from postroom.cli.options import json_option, route_option
 from postroom.cli.pauses import explain_pauses
+from postroom.cli.signals import winding_down_on_signals
 from postroom.cli.terminal import print_json, say
 from postroom.config.host import hostname
 from postroom.model.address import Address, parse_address
@@ -46,7 +47,7 @@ def probe(address: str, sender: str | None, route: tuple[str, ...], as_json: boo
     if not destinations:
         raise InvalidInput("route", f"none applies to {recipient.email}; set one, or give --route")
     dialogue: list[str] = []
-    with open_or_create(settings) as service:
+    with open_or_create(settings) as service, winding_down_on_signals(service):
         with service.reserving():
             receipt = service.send(
                 sender=author,

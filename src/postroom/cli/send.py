@@ -11,6 +11,7 @@ from postroom.cli.exits import Exit, leave, naming_flags
 from postroom.cli.opening import open_or_create, read_settings
 from postroom.cli.options import json_option, route_option
 from postroom.cli.pauses import explain_pauses
+from postroom.cli.signals import winding_down_on_signals
 from postroom.cli.terminal import warn
 from postroom.cli.times import read_moment
 from postroom.config.stores import store_file
@@ -18,6 +19,7 @@ from postroom.model.errors import Unavailable
 from postroom.model.message import OnUnknown, Priority
 from postroom.model.receipt import Receipt
 from postroom.model.status import Status
+from postroom.outbox.blocking import core_of
 from postroom.outbox.service import Service
 
 _FLAGS = {
@@ -83,7 +85,7 @@ def send(
         draft = read_draft(settings.limits, **flags)
         if (file := store_file(settings.store)) and not file.exists():
             draft.check(settings, terms)
-        with open_or_create(settings) as service:
+        with open_or_create(settings) as service, winding_down_on_signals(service):
             if queue_only or service.is_left_to_dev:
                 receipt = draft.record(service, terms)
             else:
@@ -93,6 +95,7 @@ def send(
             views.print_receipt(receipt, as_json)
             _explain_waiting(service, receipt, bool(route))
             if not queue_only:
+                _explain_stop(service, receipt)
                 explain_pauses(service, receipt)
     leave(_exit_for(receipt))
 
@@ -117,6 +120,14 @@ def _explain_waiting(service: Service, receipt: Receipt, route_was_given: bool) 
         warn(f"no route applies to {unrouted[0]}, so the mail waits; set `route` in the settings")
     elif waiting and route_was_given:
         warn("--route is not recorded: a worker will send this by the routes in its own settings")
+
+
+def _explain_stop(service: Service, receipt: Receipt) -> None:
+    if core_of(service).is_stopping and receipt.status is Status.QUEUED:
+        warn(
+            "the mail is recorded, so do not send it again; a worker will see to it,"
+            f" unless you run `postroom queue cancel {receipt.id}`"
+        )
 
 
 def _exit_for(receipt: Receipt) -> Exit:

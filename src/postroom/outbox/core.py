@@ -41,6 +41,7 @@ class Core:
         self.head_start: Span = 0
         self._workers: weakref.WeakKeyDictionary[Worker, None] = weakref.WeakKeyDictionary()
         self._changing = threading.Lock()
+        self.is_stopping = False
 
     def door(self, provenance: Provenance) -> Admission:
         setup = self.setup
@@ -71,7 +72,15 @@ class Core:
             self.setup.load_keys()
             worker = Worker(self.store, self.setup, trace)
             self._workers[worker] = None
+        if self.is_stopping:
+            worker.stop()
         return worker
+
+    def stop_workers(self) -> None:
+        """Those that are yet to start too. It takes no lock, so a signal handler may call it."""
+        self.is_stopping = True
+        for worker in self._live_workers():
+            worker.stop()
 
     def wake_workers(self) -> None:
         for worker in self._live_workers():

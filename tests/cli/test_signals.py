@@ -1,0 +1,127 @@
+import json
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from postroom.outbox.service import Service
+
+ENDING = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
+
+
+@pytest.fixture(autouse=True)
+def usual_handlers():
+    """A suite that runs in the background has some ignored, which commands would inherit."""
+    before = {number: signal.signal(number, signal.SIG_DFL) for number in ENDING}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+class Stall:
+    """Keeps the peer from answering."""
+
+    def __init__(self):
+        self.reached, self.over = threading.Event(), threading.Event()
+
+    def __call__(self):
+        self.reached.set()
+        self.over.wait(30)
+
+    def interrupt(self, process, number):
+        assert self.reached.wait(30)
+        process.send_signal(number)
+        assert "stopping" in process.stderr.readline()
+
+
+@pytest.fixture
+def stall(peer):
+    yield (stall := Stall())
+    stall.over.set()
+
+
+@pytest.fixture(params=["tick", "send", "probe"])
+def command(request, postroom):
+    if request.param == "tick":
+        postroom.queue()
+        return ("tick",)
+    return postroom.mail() if request.param == "send" else ("probe", "a@x.test")
+
+
+@pytest.mark.parametrize("number", ENDING, ids=lambda each: each.name)
+def test_a_mail_that_has_left_gets_its_answer(command, number, spawn, postroom, peer, stall):
+    peer.on_dot(stall)
+    process = spawn(*command, "--json")
+    stall.interrupt(process, number)
+    # `timeout` signals the command and then its group, so the same one can come twice.
+    stall.interrupt(process, number)
+    stall.over.set()
+    printed = json.loads(process.stdout.read())
+    assert process.wait() == 0
+    assert printed["sent"] == 1 if command == ("tick",) else printed["status"] == "sent"
+    assert [each["status"] for each in postroom.json("queue", "list")] == ["sent"]
+
+
+def test_a_mail_that_has_not_left_is_given_back_at_once(command, spawn, postroom, peer, stall):
+    peer.on_mail(stall, times=1)
+    process = spawn(*command)
+    stall.interrupt(process, signal.SIGTERM)
+    assert process.wait() == (1 if command[0] == "probe" else 0)
+    [receipt] = postroom.json("queue", "list")
+    assert (receipt["status"], receipt["recipients"][0]["attempts"]) == ("queued", 0)
+    assert postroom.json("tick")["sent"] == len(peer.messages) == 1
+
+
+def test_send_says_that_ctrl_c_did_not_withdraw_the_mail(spawn, postroom, peer, stall):
+    peer.on_mail(stall)
+    process = spawn(*postroom.mail("--json"))
+    stall.interrupt(process, signal.SIGINT)
+    receipt, advice = json.loads(process.stdout.read()), process.stderr.read()
+    assert "do not send it again" in advice
+    assert f"postroom queue cancel {receipt['id']}" in advice
+
+
+def test_a_signal_just_before_the_attempt_prevents_it(postroom, peer, monkeypatch):
+    attempt = Service.attempt
+
+    def signalled(service, id):
+        signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+        return attempt(service, id)
+
+    monkeypatch.setattr(Service, "attempt", signalled)
+    assert postroom.send()["status"] == "queued"
+    assert peer.connections == 0
+    assert postroom.json("tick")["sent"] == 1
+
+
+def test_under_nohup_a_hangup_changes_nothing(postroom, peer, stall, running):
+    peer.on_mail(stall)
+    postroom.queue()
+    tick = ["nohup", sys.executable, "-m", "postroom", "tick"]
+    process = running(subprocess.Popen(tick, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
+    assert stall.reached.wait(30)
+    process.send_signal(signal.SIGHUP)
+    stall.over.set()
+    printed, warned = process.communicate()
+    assert printed == b"1 sent\n"
+    assert b"stopping" not in warned
+
+
+def test_a_program_that_runs_a_command_keeps_its_handlers(postroom, peer):
+    def own(*_):
+        pass
+
+    signal.signal(signal.SIGTERM, own)
+    meanwhile = []
+    peer.on_mail(lambda: meanwhile.append(signal.getsignal(signal.SIGTERM)))
+    postroom.send()
+    assert meanwhile == [own]
+    assert signal.getsignal(signal.SIGINT) is signal.SIG_DFL
+
+
+def test_a_command_runs_in_any_thread(postroom):
+    with ThreadPoolExecutor() as threads:
+        assert threads.submit(postroom.send).result()["status"] == "sent"
