@@ -38,7 +38,7 @@ def read_attachments(value: object, max_size: int) -> tuple[Attachment, ...]:
             raise InvalidInput(
                 _FIELD, f"each must be an Attachment or a pathlib.Path, not {type(item).__name__}"
             )
-        attachment = _checked(item)
+        attachment = read_attachment(item)
         room -= len(attachment.content)
         if room < 0:
             raise too_large(_FIELD, max_size)
@@ -64,7 +64,7 @@ def _read_file(path: Path, room: int, max_size: int) -> bytes:
         raise InvalidInput(_FIELD, f"{str(path)!r} is not a possible path") from None
 
 
-def _checked(attachment: Attachment) -> Attachment:
+def read_attachment(attachment: Attachment) -> Attachment:
     filename = _read_label(attachment.filename, "a filename")
     content_type = _read_content_type(attachment.content_type)
     content = _read_content(attachment.content, filename, content_type)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from postroom.admission.arguments import read_label
 from postroom.admission.door import Admission, Options
-from postroom.mime.attachments import read_attachments
+from postroom.mime.attachments import read_attachment
 from postroom.model.email import Attachment
 from postroom.model.errors import InvalidInput
 from postroom.model.store import Entry
@@ -104,6 +104,6 @@ def _faults_in(files: Sequence[Attachment]) -> Iterator[InvalidInput]:
         }
         for label, trial in trials.items():
             try:
-                read_attachments(trial, max_size=0)
+                read_attachment(trial)
             except InvalidInput as error:
                 yield InvalidInput(f"attachments[{index}].{label}", error.problem)
