@@ -36,6 +36,17 @@ def eventually(condition, seconds=30):
     return found
 
 
+def count_down(left, seconds=60):
+    """Waits until `left()` is 0. Only a standstill fails, since the pace is the machine's."""
+    last = None
+    while count := left():
+        if count != last:
+            last, deadline = count, time.monotonic() + seconds
+        assert time.monotonic() < deadline, f"{count} are left, and have been for {seconds} s"
+        # Asking all the while would take the processor from those who do the work.
+        time.sleep(0.05)
+
+
 class Hold:
     """Blocks its caller, such as a scripted peer, until the test lets go."""
 

@@ -8,7 +8,7 @@ import pytest
 
 from postroom.store.postgres.clock import NOW
 from tests.crashes.watching import addresses, arrivals, wait_until_worked_off
-from tests.mails import eventually, mail
+from tests.mails import count_down, eventually, mail
 
 MAILS = 10_000
 CONNECTIONS = 20
@@ -105,7 +105,7 @@ def test_nothing_is_lost_or_doubled_when_nodes_die_and_freeze_and_the_database_c
 
     flow.allow(MAILS)
     # Asking the store all the while would take the processor from the nodes.
-    peer.wait_for(MAILS - len(killed) * CONNECTIONS, timeout=200)
+    count_down(lambda: max(0, MAILS - len(killed) * CONNECTIONS - len(peer.messages)))
     wait_until_worked_off(outbox)
     for node in nodes:
         node.stop()

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from tests.crashes.processes import Worker
-from tests.crashes.watching import addresses
+from tests.crashes.watching import addresses, wait_until_worked_off
 from tests.mails import eventually
 from tests.servers.nats import SEND, message
 
@@ -56,8 +56,7 @@ def test_nothing_is_lost_and_every_second_copy_has_its_unknown(
         unsent_at_kills.append((wave + 1) * MAILS // WAVES - sent())
         restart()
     stream.wait_until_answered()
-    # A mail that is unknown twice is held.
-    eventually(lambda: sent() + outbox.stats().recipients["unknown"] == MAILS, seconds=20)
+    wait_until_worked_off(outbox)
     daemons[-1].stop()
 
     copies, doubts, after = Counter(postfix.queued_recipients()), Counter(), None
@@ -67,5 +66,7 @@ def test_nothing_is_lost_and_every_second_copy_has_its_unknown(
     print(f"{copies.total() - len(copies)} extra copies, {doubts.total()} unknown events")
     assert min(unsent_at_kills) > 0, "a kill came after the flow"
     assert addresses(outbox) == sorted(everyone)
+    # A mail that is unknown twice is held.
+    assert sent() + outbox.stats().recipients["unknown"] == MAILS
     assert set(everyone) - set(copies) <= set(addresses(outbox, "unknown"))
     assert all(count <= 1 + doubts[address] for address, count in copies.items())

@@ -2,7 +2,7 @@
 
 import threading
 
-from tests.mails import Hold, eventually
+from tests.mails import Hold, count_down, eventually
 
 
 class ConnectionHold(Hold):
@@ -36,4 +36,9 @@ def wait_for_status(outbox, receipt, status):
 
 
 def wait_until_worked_off(outbox):
-    eventually(lambda: not outbox.has_pending_work(), seconds=60)
+    def unfinished():
+        counts = outbox.stats().recipients
+        return counts["queued"] + counts["sending"]
+
+    count_down(unfinished)
+    eventually(lambda: not outbox.has_pending_work())

@@ -5,7 +5,7 @@ import pytest
 
 from postroom import Conflict
 from postroom.testing import SmtpPeer
-from tests.mails import eventually, mail
+from tests.mails import count_down, eventually, mail
 
 SECRET = mail(subject="Code 918273", text="Your code is 918273.", sensitive=True, key="k")
 
@@ -110,7 +110,7 @@ def test_old_mail_is_purged_while_new_mail_leaves_and_the_file_stops_growing(
     with outbox.worker():
         eventually(lambda: outbox.get(fresh.id).status == "sent")
         assert outbox.stats().recipients["expired"] > 0
-        eventually(lambda: not outbox.list(status="expired", limit=1), seconds=90)
+        count_down(lambda: outbox.stats().recipients["expired"])
     finish(outbox, "new", 5_000)
     outbox.close()
     assert store_path.stat().st_size <= size * 1.01

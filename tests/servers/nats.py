@@ -2,18 +2,18 @@
 
 import asyncio
 import json
+import math
 import os
 import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import nats
 from nats.js.api import ConsumerConfig
 
-from tests.mails import eventually
+from tests.mails import count_down, eventually
 from tests.servers.ports import free_port
 
 SEND, RECEIVED = "portal.mail.send", "portal.mail.received"
@@ -89,12 +89,14 @@ class Nats:
         return self.ask(lambda js: js.consumer_info("mail", name))
 
     def wait_until_answered(self, unacked=0, name="postroom"):
-        def is_through():
-            with suppress(nats.js.errors.NotFoundError):
+        def unanswered():
+            try:
                 info = self.consumer(name)
-                return (info.num_pending, info.num_ack_pending) == (0, unacked)
+            except nats.js.errors.NotFoundError:
+                return math.inf
+            return info.num_pending + abs(info.num_ack_pending - unacked)
 
-        eventually(is_through, seconds=60)
+        count_down(unanswered)
 
     def publish(self, *messages, headers=None):
         payloads = [m if isinstance(m, bytes) else json.dumps(m).encode() for m in messages]
