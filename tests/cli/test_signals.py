@@ -2,12 +2,12 @@ import json
 import signal
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from postroom.outbox.service import Service
+from tests.mails import Hold
 
 ENDING = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
 
@@ -21,26 +21,15 @@ def usual_handlers():
         signal.signal(number, handler)
 
 
-class Stall:
-    """Keeps the peer from answering."""
-
-    def __init__(self):
-        self.reached, self.over = threading.Event(), threading.Event()
-
-    def __call__(self):
-        self.reached.set()
-        self.over.wait(30)
-
-    def interrupt(self, process, number):
-        assert self.reached.wait(30)
-        process.send_signal(number)
-        assert "stopping" in process.stderr.readline()
+def interrupt(process, number):
+    process.send_signal(number)
+    assert "stopping" in process.stderr.readline()
 
 
 @pytest.fixture
 def stall(peer):
-    yield (stall := Stall())
-    stall.over.set()
+    yield (stall := Hold())
+    stall.release()
 
 
 @pytest.fixture(params=["tick", "send", "probe"])
@@ -55,10 +44,11 @@ def command(request, postroom):
 def test_a_mail_that_has_left_gets_its_answer(command, number, spawn, postroom, peer, stall):
     peer.on_dot(stall)
     process = spawn(*command, "--json")
-    stall.interrupt(process, number)
+    stall.wait_until_reached()
+    interrupt(process, number)
     # `timeout` signals the command and then its group, so the same one can come twice.
-    stall.interrupt(process, number)
-    stall.over.set()
+    interrupt(process, number)
+    stall.release()
     printed = json.loads(process.stdout.read())
     assert process.wait() == 0
     assert printed["sent"] == 1 if command == ("tick",) else printed["status"] == "sent"
@@ -68,7 +58,8 @@ def test_a_mail_that_has_left_gets_its_answer(command, number, spawn, postroom, 
 def test_a_mail_that_has_not_left_is_given_back_at_once(command, spawn, postroom, peer, stall):
     peer.on_mail(stall, times=1)
     process = spawn(*command)
-    stall.interrupt(process, signal.SIGTERM)
+    stall.wait_until_reached()
+    interrupt(process, signal.SIGTERM)
     assert process.wait() == (1 if command[0] == "probe" else 0)
     [receipt] = postroom.json("queue", "list")
     assert (receipt["status"], receipt["recipients"][0]["attempts"]) == ("queued", 0)
@@ -78,7 +69,8 @@ def test_a_mail_that_has_not_left_is_given_back_at_once(command, spawn, postroom
 def test_send_says_that_ctrl_c_did_not_withdraw_the_mail(spawn, postroom, peer, stall):
     peer.on_mail(stall)
     process = spawn(*postroom.mail("--json"))
-    stall.interrupt(process, signal.SIGINT)
+    stall.wait_until_reached()
+    interrupt(process, signal.SIGINT)
     receipt, advice = json.loads(process.stdout.read()), process.stderr.read()
     assert "do not send it again" in advice
     assert f"postroom queue cancel {receipt['id']}" in advice
@@ -102,9 +94,9 @@ def test_under_nohup_a_hangup_changes_nothing(postroom, peer, stall, running):
     postroom.queue()
     tick = ["nohup", sys.executable, "-m", "postroom", "tick"]
     process = running(subprocess.Popen(tick, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
-    assert stall.reached.wait(30)
+    stall.wait_until_reached()
     process.send_signal(signal.SIGHUP)
-    stall.over.set()
+    stall.release()
     printed, warned = process.communicate()
     assert printed == b"1 sent\n"
     assert b"stopping" not in warned
