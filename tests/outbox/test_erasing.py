@@ -111,6 +111,7 @@ def test_old_mail_is_purged_while_new_mail_leaves_and_the_file_stops_growing(
         eventually(lambda: outbox.get(fresh.id).status == "sent")
         assert outbox.stats().recipients["expired"] > 0
         count_down(lambda: outbox.stats().recipients["expired"])
+        assert not outbox.list(status="expired", limit=1)
     finish(outbox, "new", 5_000)
     outbox.close()
     assert store_path.stat().st_size <= size * 1.01
