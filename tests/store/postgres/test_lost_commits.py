@@ -120,6 +120,33 @@ def test_the_look_up_waits_for_a_server_that_is_away(post, proxy, cut):
         assert [sending.result()] == post.find()
 
 
+@pytest.mark.parametrize(("cut", "verdict"), [(Cut.BEFORE, "not made"), (Cut.AFTER, "made")])
+def test_a_look_up_that_has_to_wait_says_so_once_and_how_it_ended(
+    post, proxy, cut, verdict, monkeypatch, caplog
+):
+    caplog.set_level("INFO", "postroom")
+    monkeypatch.setattr("postroom.store.postgres.pool.DOWN_WAIT_SECONDS", 0)
+    proxy.cut_next_commit(cut, then_go_down=True)
+    with ThreadPoolExecutor() as threads:
+        sending = threads.submit(post.send)
+        eventually(lambda: caplog.messages)
+        # Long enough for it to be refused again.
+        with pytest.raises(TimeoutError):
+            sending.result(1)
+        proxy.is_up = True
+    waiting, ended = caplog.messages
+    assert waiting.startswith(f"the store {proxy.url} is unavailable: connection failed")
+    assert waiting.endswith("; waiting up to 60 s to learn whether a commit was made")
+    assert ended == f"the store is available again; the commit was {verdict}"
+
+
+def test_a_look_up_that_is_answered_at_once_is_not_logged(post, proxy, caplog):
+    caplog.set_level("INFO", "postroom")
+    proxy.cut_next_commit(Cut.AFTER)
+    assert [post.send()] == post.find()
+    assert caplog.messages == []
+
+
 @either_way
 def test_when_the_server_stays_away_the_error_says_that_nobody_knows(post, proxy, cut, monkeypatch):
     monkeypatch.setattr(database, "LOOK_UP_SECONDS", 0.1)

@@ -1,5 +1,6 @@
 """Transactions on the server, which outlast lost connections, deadlocks and lost answers."""
 
+import logging
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +27,8 @@ from postroom.store.postgres.pool import Pool
 from postroom.store.postgres.transaction import PostgresTransaction
 
 T = TypeVar("T")
+
+log = logging.getLogger("postroom")
 
 OLDEST_SERVER = 13
 RETRY_SECONDS = 15.0
@@ -143,17 +146,28 @@ class PostgresDatabase:
 
     def did_commit(self, witness: commits.Witness) -> bool:
         ask = partial(commits.did_commit, witness)
-        deadline, answer = time.monotonic() + LOOK_UP_SECONDS, None
+        deadline, answer, has_warned = time.monotonic() + LOOK_UP_SECONDS, None, False
         while self._pool.is_open and time.monotonic() < deadline:
             try:
                 answer = self._write_once(ask, look_up=False)
                 break
-            except (_Again, Unavailable):
-                time.sleep(0.05)
+            except _Again:
+                pass
+            except Unavailable as error:
+                # The caller is held up here, so it cannot report the outage itself.
+                if self._pool.is_open and not has_warned:
+                    wait = f"waiting up to {LOOK_UP_SECONDS:g} s to learn whether a commit was made"
+                    log.error("%s; %s", error, wait)
+                    has_warned = True
+            time.sleep(0.05)
         if answer is None:
             raise Unavailable(
                 f"the store {self.name} went away during a commit, and cannot say whether that"
                 " was made; repeating a request that has a key is safe"
+            )
+        if has_warned:
+            log.info(
+                "the store is available again; the commit was%s made", "" if answer else " not"
             )
         return answer
 
