@@ -27,7 +27,7 @@ def test_all_say_try_later_while_it_is_down_and_recover_unaided(start_postgres, 
     url = server.url().replace("postgres@", f"postgres:{PASSWORD}@")
     daemon = serve({"store": url, "route": peer.url})
     send = ("send", "--from", SENDER, "--to", "bob@x.test", "--subject", "Hi", "--text", "Hi")
-    server.stop()
+    server.stop_between_transactions()
 
     commands = [start_command(daemon, *each) for each in (send, ["tick"], ["queue", "stats"])]
     code, text = offer(daemon)

@@ -9,7 +9,13 @@ from pathlib import Path
 
 import psycopg
 
+from tests.mails import eventually
 from tests.servers.ports import free_port
+
+END_IDLE_SESSIONS = """
+    SELECT CASE WHEN state = 'idle' THEN pg_terminate_backend(pid) END
+    FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()
+"""
 
 
 def _programs():
@@ -58,6 +64,15 @@ class Postgres:
     def stop(self, mode="fast"):
         """In `immediate` mode it is a crash, and the next start recovers from the log."""
         self._run("pg_ctl", "stop", "-w", "-m", mode)
+
+    def stop_between_transactions(self):
+        """A client that is cut off in a commit would wait a minute to learn if it was made."""
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            # In `smart` mode it takes no new sessions, and lets the old ones go on.
+            self._run("pg_ctl", "stop", "--no-wait", "-m", "smart")
+            eventually(lambda: "stopping" in (self.folder / "data" / "postmaster.pid").read_text())
+            eventually(lambda: not connection.execute(END_IDLE_SESSIONS).rowcount)
+            self.stop()
 
     def __enter__(self):
         # As root it runs as the user postgres, who could not enter pytest's own folders.

@@ -153,7 +153,7 @@ def test_a_database_that_is_down_is_503_until_it_is_back(start_api, start_postgr
     shop = api.account()
     ok(shop.post("/emails", json=email()))
 
-    postgres.stop()
+    postgres.stop_between_transactions()
     assert refusal(shop.post("/emails", json=email())).startswith("503 service_unavailable ")
 
     postgres.start()

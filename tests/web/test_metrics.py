@@ -160,7 +160,7 @@ def test_a_store_that_is_full_is_down_and_still_has_figures(start_api):
 def test_with_the_database_gone_no_token_can_be_checked(start_postgres, embed):
     server = start_postgres(fsync="off")
     reader = embed(store=server.new_database()).account("read")
-    server.stop()
+    server.stop_between_transactions()
     assert refusal(reader.get("/metrics")).startswith("503 service_unavailable")
     server.start()
     eventually(lambda: reader.get("/metrics").status_code == 200)
