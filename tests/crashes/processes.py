@@ -15,6 +15,9 @@ import pytest
 from postroom.config.stores import is_postgres
 from tests.mails import eventually
 
+START_SECONDS = 120
+"""Starting takes seconds of processor time, which the other tests' processes compete for."""
+
 
 class Worker:
     """`postroom serve`, unless there are other `arguments`."""
@@ -43,7 +46,7 @@ class Worker:
         return [line for line in self.log if " ERROR " in line or "Traceback" in line]
 
     def wait_until_ready(self):
-        eventually(lambda: any(line.endswith(" ready") for line in self.log))
+        eventually(lambda: any(line.endswith(" ready") for line in self.log), START_SECONDS)
 
     def wait(self):
         code = self.process.wait(60)

@@ -7,7 +7,7 @@ import signal
 import smtplib
 import ssl
 
-from tests.crashes.processes import Worker
+from tests.crashes.processes import START_SECONDS, Worker
 from tests.mails import eventually
 
 HOST = "127.0.0.1"
@@ -32,7 +32,7 @@ class Daemon(Worker):
         super().__init__(self.config, folder / SETTINGS["store"])
 
     def wait_until_ready(self):
-        eventually(lambda: self.logged(" ready$") or self.process.poll() is not None)
+        eventually(lambda: self.logged(" ready$") or self.process.poll() is not None, START_SECONDS)
         assert self.logged(" ready$"), self.log
 
     def logged(self, pattern):
