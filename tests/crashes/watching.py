@@ -1,6 +1,7 @@
 """What the peer and the store show of the work of other processes."""
 
 import threading
+from datetime import UTC, datetime, timedelta
 
 from tests.mails import Hold, count_down, eventually
 
@@ -40,5 +41,10 @@ def wait_until_worked_off(outbox):
         counts = outbox.stats().recipients
         return counts["queued"] + counts["sending"]
 
+    def is_at_rest():
+        # Held mail whose sender has no receipt is due again at `give_up`, for its report.
+        due = outbox.next_due()
+        return due is None or due > datetime.now(UTC) + timedelta(days=4)
+
     count_down(unfinished)
-    eventually(lambda: not outbox.has_pending_work())
+    eventually(is_at_rest)
