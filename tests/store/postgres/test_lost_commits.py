@@ -1,5 +1,6 @@
 """A commit whose answer was lost is looked up, so that what it did is done exactly once."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 
@@ -138,6 +139,26 @@ def test_a_look_up_that_has_to_wait_says_so_once_and_how_it_ended(
     assert waiting.startswith(f"the store {proxy.url} is unavailable: connection failed")
     assert waiting.endswith("; waiting up to 60 s to learn whether a commit was made")
     assert ended == f"the store is available again; the commit was {verdict}"
+
+
+@either_way
+def test_a_log_handler_that_raises_does_not_change_the_answer(
+    post, proxy, cut, monkeypatch, caplog
+):
+    levels = []
+
+    class Broken(logging.Handler):
+        def emit(self, record):
+            levels.append(record.levelname)
+            proxy.is_up = True
+            raise RuntimeError("the log is full")
+
+    caplog.set_level("INFO", "postroom")
+    monkeypatch.setattr(database.log, "handlers", [Broken()])
+    monkeypatch.setattr("postroom.store.postgres.pool.DOWN_WAIT_SECONDS", 0)
+    proxy.cut_next_commit(cut, then_go_down=True)
+    assert [post.send()] == post.find()
+    assert levels == ["ERROR", "INFO"]
 
 
 def test_a_look_up_that_is_answered_at_once_is_not_logged(post, proxy, caplog):

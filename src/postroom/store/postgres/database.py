@@ -4,7 +4,7 @@ import logging
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -157,7 +157,7 @@ class PostgresDatabase:
                 # The caller is held up here, so it cannot report the outage itself.
                 if self._pool.is_open and not has_warned:
                     wait = f"waiting up to {LOOK_UP_SECONDS:g} s to learn whether a commit was made"
-                    log.error("%s; %s", error, wait)
+                    _say(logging.ERROR, f"{error}; {wait}")
                     has_warned = True
             time.sleep(0.05)
         if answer is None:
@@ -166,9 +166,8 @@ class PostgresDatabase:
                 " was made; repeating a request that has a key is safe"
             )
         if has_warned:
-            log.info(
-                "the store is available again; the commit was%s made", "" if answer else " not"
-            )
+            verdict = "made" if answer else "not made"
+            _say(logging.INFO, f"the store is available again; the commit was {verdict}")
         return answer
 
     @contextmanager
@@ -188,6 +187,12 @@ class PostgresDatabase:
                     # After a failover, a new connection may reach the new primary.
                     connection.close()
                 raise
+
+
+def _say(level: int, text: str) -> None:
+    # An application's log handler may raise, and that would pass for a commit that was not made.
+    with suppress(Exception):
+        log.log(level, text)
 
 
 def _persistently(attempt: Callable[[], T]) -> T:
