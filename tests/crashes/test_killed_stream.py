@@ -3,11 +3,12 @@
 import json
 import signal
 from collections import Counter
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from tests.crashes.processes import Worker
-from tests.crashes.watching import addresses, wait_until_worked_off
+from tests.crashes.watching import addresses, wait_until_queue_is_empty
 from tests.mails import eventually
 from tests.servers.nats import SEND, message
 
@@ -56,7 +57,7 @@ def test_nothing_is_lost_and_every_second_copy_has_its_unknown(
         unsent_at_kills.append((wave + 1) * MAILS // WAVES - sent())
         restart()
     stream.wait_until_answered()
-    wait_until_worked_off(outbox)
+    wait_until_queue_is_empty(outbox)
     daemons[-1].stop()
 
     copies, doubts, after = Counter(postfix.queued_recipients()), Counter(), None
@@ -66,7 +67,9 @@ def test_nothing_is_lost_and_every_second_copy_has_its_unknown(
     print(f"{copies.total() - len(copies)} extra copies, {doubts.total()} unknown events")
     assert min(unsent_at_kills) > 0, "a kill came after the flow"
     assert addresses(outbox) == sorted(everyone)
-    # A mail that is unknown twice is held.
+    # A mail that is unknown twice is held, and is due again at `give_up`, for its report.
     assert sent() + outbox.stats().recipients["unknown"] == MAILS
+    due = outbox.next_due()
+    assert due is None or due > datetime.now(UTC) + timedelta(days=4)
     assert set(everyone) - set(copies) <= set(addresses(outbox, "unknown"))
     assert all(count <= 1 + doubts[address] for address, count in copies.items())

@@ -1,7 +1,6 @@
 """What the peer and the store show of the work of other processes."""
 
 import threading
-from datetime import UTC, datetime, timedelta
 
 from tests.mails import Hold, count_down, eventually
 
@@ -36,15 +35,14 @@ def wait_for_status(outbox, receipt, status):
     eventually(lambda: outbox.get(receipt.id).status == status)
 
 
-def wait_until_worked_off(outbox):
+def wait_until_queue_is_empty(outbox):
     def unfinished():
         counts = outbox.stats().recipients
         return counts["queued"] + counts["sending"]
 
-    def is_at_rest():
-        # Held mail whose sender has no receipt is due again at `give_up`, for its report.
-        due = outbox.next_due()
-        return due is None or due > datetime.now(UTC) + timedelta(days=4)
-
     count_down(unfinished)
-    eventually(is_at_rest)
+
+
+def wait_until_worked_off(outbox):
+    wait_until_queue_is_empty(outbox)
+    eventually(lambda: not outbox.has_pending_work())
