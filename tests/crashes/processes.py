@@ -1,6 +1,7 @@
 """The real processes that these tests kill, freeze and starve."""
 
 import os
+import re
 import resource
 import signal
 import sqlite3
@@ -46,7 +47,11 @@ class Worker:
         return [line for line in self.log if " ERROR " in line or "Traceback" in line]
 
     def wait_until_ready(self):
-        eventually(lambda: any(line.endswith(" ready") for line in self.log), START_SECONDS)
+        eventually(lambda: self.logged(" ready$") or self.process.poll() is not None, START_SECONDS)
+        assert self.logged(" ready$"), self.log
+
+    def logged(self, pattern):
+        return [found for line in list(self.log) if (found := re.search(pattern, line))]
 
     def wait(self):
         code = self.process.wait(60)

@@ -2,12 +2,11 @@
 
 import json
 import mailbox
-import re
 import signal
 import smtplib
 import ssl
 
-from tests.crashes.processes import START_SECONDS, Worker
+from tests.crashes.processes import Worker
 from tests.mails import eventually
 
 HOST = "127.0.0.1"
@@ -30,13 +29,6 @@ class Daemon(Worker):
         self.config = folder / "postroom.toml"
         self._configure(settings)
         super().__init__(self.config, folder / SETTINGS["store"])
-
-    def wait_until_ready(self):
-        eventually(lambda: self.logged(" ready$") or self.process.poll() is not None, START_SECONDS)
-        assert self.logged(" ready$"), self.log
-
-    def logged(self, pattern):
-        return [found for line in list(self.log) if (found := re.search(pattern, line))]
 
     def port(self, kind="listen"):
         return int(self.logged(rf"smtp\.{kind} is on \S+ port (\d+)")[-1][1])
