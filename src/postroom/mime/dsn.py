@@ -80,8 +80,12 @@ def write_report(
     unique: str,
     whole: bool,
     envelope_id: str = "",
+    as_text: bool = False,
 ) -> Composed:
-    """Writes a report to `sender`. `whole` allows it to quote the body of `original` too."""
+    """Writes a report to `sender`. `whole` allows it to quote the body of `original` too.
+
+    With `as_text` it is an ordinary mail from `postmaster`, for a route that carries nothing else.
+    """
     if not sender or not recipients:
         raise ValueError("a report needs a sender to go to, and a recipient to tell of")
     for field, value in (("sender", sender), ("postmaster", postmaster), ("hostname", hostname)):
@@ -89,19 +93,24 @@ def write_report(
 
     mail = to_crlf((original or b"")[:MAX_QUOTED_MAIL_BYTES]).removesuffix(CRLF) + CRLF
     headers, _ = HeaderBlock.split(mail)
-    if original and whole and len(original) <= MAX_QUOTED_MAIL_BYTES and is_7bit(mail):
+    quoted_headers = decode_text(_headers_to_quote(headers))
+    if as_text:
+        lines = [f"  {_one_line(line)}" for line in quoted_headers.split("\r\n") if line]
+        quoted, closing = [], "\n".join(["Your mail had these headers:\n", *lines] if lines else [])
+    elif original and whole and len(original) <= MAX_QUOTED_MAIL_BYTES and is_7bit(mail):
         quoted = [b"Content-Type: message/rfc822\r\n\r\n" + mail]
         closing = "A copy of your mail is attached."
-    elif quoted_headers := _headers_to_quote(headers):
-        quoted = [text_part(b"rfc822-headers", decode_text(quoted_headers), ends_mail=True)]
+    elif quoted_headers:
+        quoted = [text_part(b"rfc822-headers", quoted_headers, ends_mail=True)]
         closing = "The headers of your mail are attached."
     else:
         quoted, closing = [], ""
-    parts = [
-        text_part(b"plain", _human_text(recipients, hostname, arrived, closing), ends_mail=True),
-        _status_part(recipients, hostname, arrived, envelope_id),
-        *quoted,
-    ]
+    body = text_part(b"plain", _human_text(recipients, hostname, arrived, closing), ends_mail=True)
+    if not as_text:
+        parts = [body, _status_part(recipients, hostname, arrived, envelope_id), *quoted]
+        # Strangers wrote much of these parts, but none can have written the parts' hash into them.
+        boundary = "=_" + sha256(b"".join(parts)).hexdigest()[:40]
+        body = multipart("report; report-type=delivery-status", boundary, parts)
 
     subject = _subject(recipients)
     message_id = f"<{unique}@{_field_text(hostname)}>"
@@ -116,10 +125,8 @@ def write_report(
         "Auto-Submitted: auto-replied\r\n",
         "MIME-Version: 1.0\r\n",
     )
-    # Strangers wrote much of these parts, but none can have written the parts' hash into them.
-    boundary = "=_" + sha256(b"".join(parts)).hexdigest()[:40]
-    raw = "".join(head).encode() + multipart("report; report-type=delivery-status", boundary, parts)
-    return Composed(raw, "", (Recipient(sender, (Role.TO,)),), subject, message_id, fingerprint=b"")
+    raw, to = "".join(head).encode() + body, (Recipient(sender, (Role.TO,)),)
+    return Composed(raw, postmaster if as_text else "", to, subject, message_id, fingerprint=b"")
 
 
 def _subject(recipients: Sequence[RecipientStatus]) -> str:

@@ -225,7 +225,7 @@ class MessageMeta:
     def gets_reports(self) -> bool:
         """A sender without a receipt learns of failure by mail. A null sender never does."""
         provenance = self.provenance
-        # A report has a sender only for a smarthost's sake. A report on it could loop.
+        # A report has a sender only for a smarthost or a provider. A report on it could loop.
         is_own = provenance.is_digest or provenance.source is Source.REPORT
         return bool(self.sender) and not (provenance.source.gives_receipt or is_own)
 

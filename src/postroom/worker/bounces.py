@@ -178,20 +178,23 @@ def refusal_report(
     request, *_ = requests = [asked.get(fold(each), DsnRequest()) for each in refusals]
     # The mail has no receipt, so if its sender wants no report, the postmaster gets it.
     is_wanted = bool(mail.sender) and any(each.wants(Notify.FAILURE) for each in requests)
+    to = _reachable(mail.sender, settings, routing) if is_wanted else postmaster
+    author, as_text = _form_of_report(to, is_wanted, settings, routing)
     content = write_report(
         original=mail.data.partition(CRLF)[2],
-        sender=_reachable(mail.sender, settings, routing) if is_wanted else postmaster,
+        sender=to,
         recipients=[
             RecipientStatus(address, f"It was refused: {printable(cause)}.", None, status, None)
             for address, (status, cause) in refusals.items()
         ],
         hostname=hostname(settings),
-        postmaster=postmaster,
+        postmaster=author,
         arrived=to_datetime(now),
         now=to_datetime(now),
         unique=id,
         whole=is_wanted and request.ret != "HDRS",
         envelope_id=request.envelope_id,
+        as_text=as_text,
     )
     provenance = Provenance(Source.REPORT, authenticated=False, internal=True)
     return for_the_host(own_mail(id, content, provenance, {}, now), settings, routing)
@@ -209,6 +212,20 @@ def _reachable(address: str, settings: Settings, routing: Routing) -> str:
     return _postmaster(settings) if is_unlisted else address
 
 
+def _form_of_report(
+    to: str, is_own_sender: bool, settings: Settings, routing: Routing
+) -> tuple[str, bool]:
+    """The From address of a report, and whether it must be an ordinary mail to arrive.
+
+    A provider takes only senders that it has verified, which the postmaster seldom is. Some take
+    neither a null sender nor a report's parts. A stranger's address is never used as our From.
+    """
+    chain = routing.destinations_for(to, "")
+    if not (is_own_sender and chain and all(each.is_provider for each in chain)):
+        return _postmaster(settings), False
+    return settings.notify_from or to, all(each.rewrites_mail for each in chain)
+
+
 def _report(
     settings: Settings,
     routing: Routing,
@@ -217,7 +234,6 @@ def _report(
     to_postmaster: bool,
 ) -> Message:
     meta, id, host = cause.steps[0].delivery.meta, new_id(cause.now), hostname(settings)
-    postmaster = _postmaster(settings)
     # RFC 7208 §8.4: the sender's domain has said that this was not its mail.
     to_postmaster = to_postmaster or meta.provenance.spf == "fail"
     # The body goes back only to a person who logged in. A stranger may forge the sender to have us
@@ -225,21 +241,24 @@ def _report(
     is_authors_own = meta.provenance.authenticated and meta.provenance.source.is_for_people
     requests = {step.delivery.address: step.delivery.dsn or DsnRequest() for step in cause.steps}
     request = requests[recipients[0].recipient]
+    to = _postmaster(settings) if to_postmaster else _reachable(meta.sender, settings, routing)
+    author, as_text = _form_of_report(to, meta.provenance.authenticated, settings, routing)
     content = write_report(
         original=None if cause.body is None or meta.sensitive else cause.trace + cause.body,
-        sender=postmaster if to_postmaster else _reachable(meta.sender, settings, routing),
+        sender=to,
         recipients=[
             replace(each, original_recipient=requests[each.recipient].original_recipient)
             for each in recipients
         ],
         hostname=host,
-        postmaster=postmaster,
+        postmaster=author,
         arrived=to_datetime(meta.created_at),
         now=to_datetime(cause.now),
         unique=id,
         # RFC 3461 §4.3: only a report of failure returns the body.
         whole=is_authors_own and recipients[0].action is Action.FAILED and request.ret != "HDRS",
         envelope_id=request.envelope_id,
+        as_text=as_text,
     )
     return caused_by(id, Source.REPORT, content, meta, cause.now)
 
