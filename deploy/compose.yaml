@@ -14,6 +14,8 @@ services:
       PGPASSWORD: ${DATABASE_PASSWORD:?set it in deploy/.env}
       POSTROOM_HOSTNAME: ${POSTROOM_HOSTNAME:?set it in deploy/.env}
       POSTROOM_ROUTE: ${POSTROOM_ROUTE:?set it in deploy/.env}
+      # On the volume, so that the next container finds the send journal.
+      POSTROOM_STATE_DIR: /var/lib/postroom
       POSTROOM_LOG_FORMAT: json
     ports:
       # The API has no TLS.

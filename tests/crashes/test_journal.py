@@ -7,11 +7,12 @@ import subprocess
 import sys
 import time
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 
 from postroom import Accepted
-from postroom.config.load import load_settings
+from postroom.config.load import load_from_arguments, load_settings
 from postroom.model.piped import PipedMail, submission_header
 from postroom.outbox.outbox import context_of
 from postroom.testing import SmtpPeer
@@ -252,3 +253,10 @@ def test_postgres_needs_no_state_dir(new_database, open_outbox, peer, monkeypatc
     outbox.send(**mail())
     outbox.tick()
     assert [each.parent.stat().st_mode & 0o777 for each in seen] == [0o700]
+
+
+def test_the_default_state_folder_outlasts_a_reboot(monkeypatch):
+    for name in ("STATE_DIRECTORY", "TMPDIR"):
+        monkeypatch.delenv(name, raising=False)
+    settings = load_from_arguments({"store": "postgresql://127.0.0.1/mail"})
+    assert locate(settings).folder.parent == Path("/var/tmp")

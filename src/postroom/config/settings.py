@@ -608,7 +608,7 @@ class Settings(Section):
         None,
         "The folder for a worker's [send journal](guarantees.md#the-send-journal) and "
         "[progress file](backup.md#restoring-by-other-means), with a PostgreSQL store. "
-        "Unset: systemd's `StateDirectory`, or else `postroom-UID` in the temporary directory.",
+        "Unset: systemd's `StateDirectory`, or else `postroom-UID` in `$TMPDIR` or `/var/tmp`.",
     )
     hostname: Annotated[str | None, ParsedBy(optional(basic.parse_hostname))] = setting(
         None,
@@ -624,7 +624,7 @@ class Settings(Section):
         None,
         "The digest's sender, unless `rewrite.sender` is set. Unset: the postmaster, or else the "
         "first address in `notify`. In Django: `SERVER_EMAIL` or `DEFAULT_FROM_EMAIL`, unless "
-        "that is at localhost.",
+        "that is at localhost. [Reports by a provider](providers.md#failure-reports) have it too.",
     )
     log_format: Annotated[str, ParsedBy(values.one_of("text", "json"))] = setting(
         "text", "How `postroom serve` logs: `text`, or `json` for one object a line."

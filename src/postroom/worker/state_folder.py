@@ -40,11 +40,12 @@ def locate(settings: Settings) -> Location:
     # systemd names a service's state folders, and may give it a new /tmp at every start.
     if folders := os.environ.get("STATE_DIRECTORY"):
         return Location(Path(folders.partition(":")[0]), *prefixes, None)
-    # A reboot may empty this one. That costs the progress file; a journal is useless by then.
-    user = os.geteuid() if hasattr(os, "geteuid") else ""
-    return Location(
-        Path(os.environ.get("TMPDIR") or "/tmp", f"postroom-{user}"), *prefixes, None, True
+    # A restore often comes with a reboot, which may empty /tmp and so lose the progress file.
+    temporary = os.environ.get("TMPDIR") or (
+        "/var/tmp" if os.access("/var/tmp", os.W_OK) else "/tmp"
     )
+    user = os.geteuid() if hasattr(os, "geteuid") else ""
+    return Location(Path(temporary, f"postroom-{user}"), *prefixes, None, True)
 
 
 def may_have_written(status: os.stat_result, location: Location) -> bool:
