@@ -1,5 +1,7 @@
 import re
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import trustme
@@ -162,12 +164,58 @@ def test_a_certificate_needs_its_own_key(found, configure, certificates):
     assert "is not the key of the certificate" in found("certificate", exits=1)
 
 
-@pytest.mark.parametrize(("more", "warns"), [([], True), (["maildir:out"], False)])
-def test_a_route_that_carries_no_failure_reports_is_a_warning(found, here, more, warns):
-    (here / "postroom.toml").write_text(
-        f"route = {['resend://re_1@?endpoint=http://127.0.0.1:1', *more]}"
-    )
+@pytest.mark.parametrize(
+    ("more", "listen", "warns"),
+    [([], ["127.0.0.1:25"], True), (["maildir:out"], ["127.0.0.1:25"], False), ([], [], False)],
+)
+def test_a_route_that_carries_no_reports_to_strangers_is_a_warning(
+    found, here, more, listen, warns
+):
+    route = ["resend://re_1@?endpoint=http://127.0.0.1:1", *more]
+    (here / "postroom.toml").write_text(f"route = {route}\nsmtp.listen = {listen}")
     assert ("warn `route` carries no failure reports" in found("route")) is warns
+
+
+@pytest.mark.parametrize(
+    ("more", "warns"),
+    [
+        ("", True),
+        ('notify = "ops@x.test"', False),
+        ('notify = "off"', False),
+        ('local.domains = ["x.test"]', False),
+        ('rewrite.local_to = "ops@x.test"', False),
+    ],
+)
+def test_it_warns_if_nobody_would_be_told(found, configure, more, warns):
+    configure(more)
+    assert found("settings").startswith("warn nobody gets a mail") is warns
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ('route = ["maildir:out", "resend://s3cret@?endpoint=http://127.0.0.1:1"]', "route"),
+        (
+            '[provider_events.main]\nprovider = "postmark"\nsecret = "s3cret-s3cret-s3cret"',
+            "provider_events",
+        ),
+        (f'[[webhooks]]\nurl = "https://x.test/"\nsecret = "whsec_{"s3cret00" * 5}"', "webhooks"),
+        ('route = "maildir:out"\nnotify = "ops@x.test"', None),
+        ('local.domains = ["x.test"]\nlocal.rules.secret = "drop"', None),
+    ],
+)
+def test_it_warns_of_a_secret_that_every_user_can_read(found, monkeypatch, settings, named):
+    with TemporaryDirectory(dir="/tmp") as name:
+        folder, file = Path(name), Path(name, "postroom.toml")
+        file.write_text(settings)
+        monkeypatch.setenv("POSTROOM_CONFIG", str(file))
+        for modes in ((0o755, 0o644), (0o755, 0o640), (0o750, 0o644)):
+            folder.chmod(modes[0])
+            file.chmod(modes[1])
+            said = found("settings")
+            warned = re.findall(r"warn every user can read .* secret in (\w+)", said)
+            assert warned == ([named] if named and modes == (0o755, 0o644) else [])
+            assert "s3cret" not in said
 
 
 def test_a_rule_that_names_no_account_fails(postroom, configure, found):

@@ -53,3 +53,26 @@ def test_doctor_does_not_ask_for_a_route_that_has_just_been_set(postroom, config
     postroom("tick")
     configure()
     assert "Fix: `route` is set here, so start the worker" in postroom("doctor", exits=1).stdout
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "suppress add kari@x.test",
+        "suppress import addresses.txt",
+        "unsubscribe add kari@x.test --topic news",
+        "account add shop --sender @x.test",
+        "template push templates",
+        "store migrate",
+        "store import export.jsonl",
+        "send --queue-only --from shop@x.test --to kari@x.test --subject Hi --text Hi",
+    ],
+)
+def test_in_a_django_project_no_change_goes_to_a_store_that_the_site_lacks(postroom, here, command):
+    (here / "manage.py").touch()
+    (here / "addresses.txt").write_text("kari@x.test\n")
+    (here / "templates").mkdir()
+    (here / "templates/welcome.subject").write_text("Hello")
+    (here / "templates/welcome.txt").write_text("Hello")
+    assert "run `python manage.py postroom`" in postroom.error(*command.split(), exits=75)
+    assert not (here / "postroom.db").exists()

@@ -6,7 +6,12 @@ from functools import partial
 
 import click
 
-from postroom.cli.common import format_time, json_option, open_existing, read_settings
+from postroom.cli.common import (
+    format_time,
+    json_option,
+    open_existing,
+    open_or_create,
+)
 from postroom.cli.exits import naming_flags
 from postroom.cli.terminal import (
     OutputError,
@@ -26,7 +31,7 @@ from postroom.model.receipt import Conflict
 from postroom.model.values import to_datetime
 from postroom.outbox import accounts
 from postroom.outbox.arguments import parse_account_name
-from postroom.outbox.outbox import context_of, open_for_command
+from postroom.outbox.outbox import context_of
 
 _ONLY_ONCE = "only its hash is stored, so it cannot be shown again."
 _GRANTS = "|".join(Grant)
@@ -93,7 +98,7 @@ def add(
     An account that sends needs --sender.
     """
     with (
-        open_for_command(read_settings()) as outbox,
+        open_or_create() as outbox,
         naming_flags(**_FLAGS),
         _showing_token(name, "no account was made") as show,
     ):

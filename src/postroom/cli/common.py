@@ -187,6 +187,18 @@ def open_existing() -> Outbox:
     return open_for_command(settings, create=False)
 
 
+def open_or_create() -> Outbox:
+    settings = read_settings()
+    refuse_store_beside_django(settings)
+    return open_for_command(settings)
+
+
+def refuse_store_beside_django(settings: Settings) -> None:
+    """A new store there would take a suppression or a template that the site never sees."""
+    if django_advice(settings):
+        _require_store(settings)
+
+
 def _require_store(settings: Settings) -> None:
     """Says what to do if the SQLite file is missing. Opening the store reports any other fault."""
     if (file := store_file(settings.store)) is None:
@@ -195,9 +207,11 @@ def _require_store(settings: Settings) -> None:
         try:
             file.lstat()
         except FileNotFoundError:
-            advice = django_advice(settings) or (
+            advice = (
                 "`postroom serve` creates it. For a store elsewhere, give --config or set `store`"
             )
+            if for_django := django_advice(settings):
+                advice = f"{for_django}. Otherwise {advice}"
             raise Unavailable(f"there is no store at {file}; {advice}") from None
 
 

@@ -2,7 +2,10 @@
 
 import asyncio
 import os
+import re
+import stat
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -41,6 +44,7 @@ from postroom.transports.oauth import TokenSource, token_source
 from postroom.transports.signing import load_key
 from postroom.transports.smtp import RelayConnector, has_credentials
 from postroom.worker.background import new_event_loop
+from postroom.worker.bounces import digest_recipients
 from postroom.worker.transport_services import CommandNotes
 
 
@@ -66,10 +70,12 @@ def doctor(as_json: bool) -> None:
 
 def _examine() -> list[CheckResult]:
     sources: list[CheckResult] = []
+    files: list[Layer] = []
 
     def noting_sources(file: Layer) -> Layer | None:
         found = daemon_environment(file)
         sources.extend(_check_sources(file, found))
+        files.append(file)
         return found
 
     try:
@@ -82,6 +88,7 @@ def _examine() -> list[CheckResult]:
         results = [
             _check_settings(settings),
             *sources,
+            *(result for file in files for result in _check_secrets(file)),
             *_check_route_variable(),
             *_check_host_mail(settings),
             *runner.run(_check_network(settings)),
@@ -97,6 +104,10 @@ def _examine() -> list[CheckResult]:
 def _check_settings(settings: Settings) -> CheckResult:
     if problem := ReplyAddresses(settings).problem:
         return Check.SETTINGS.warn(problem, "complete [replies], or remove it")
+    sends_out = any(each.scheme is not Scheme.MAILDIR for each in outbound_endpoints(settings))
+    if sends_out and settings.notify is None and not digest_recipients(settings, Routing(settings)):
+        fix = 'set `notify` to your address, or to "off" if you watch the metrics'
+        return Check.SETTINGS.warn("nobody gets a mail when mail is late or fails", fix)
     return Check.SETTINGS.ok("they load, and agree with each other")
 
 
@@ -111,6 +122,36 @@ def _check_sources(file: Layer, inherited: Layer | None) -> Iterator[CheckResult
     elif inherited is not None and inherited.values:
         place = inherited.file or "the running daemon's environment"
         yield Check.SETTINGS.ok(f"{place} adds {', '.join(inherited.values)}")
+
+
+_SECRET_KEYS = ("secret", "password", "client_secret", "refresh_token", "jmap_token")
+_WITH_SECRET_KEYS = ("oauth", "provider_events", "replies", "webhooks")
+# With OAuth, a URL has only the user's name before its @.
+_URL_WITH_LOGIN = re.compile(r"\s*[\w+]+://[^/?#]+@(?!.*[?&]oauth=)", re.IGNORECASE)
+
+
+def _check_secrets(file: Layer) -> Iterator[CheckResult]:
+    names = [name for name, value in file.values.items() if _has_secret(name, name, value)]
+    if names and file.file is not None and _is_readable_by_all(file.file.resolve()):
+        detail = f"every user can read {file.file}, which has a secret in {', '.join(names)}"
+        fix = "give that in a POSTROOM_ variable, or run `chmod o-r` on the file"
+        yield Check.SETTINGS.warn(printable(detail), fix)
+
+
+def _has_secret(section: str, key: str, value: object) -> bool:
+    if isinstance(value, dict):
+        return any(_has_secret(section, *each) for each in value.items())
+    if isinstance(value, list):
+        return any(_has_secret(section, key, each) for each in value)
+    is_named = section in _WITH_SECRET_KEYS and key in _SECRET_KEYS
+    return isinstance(value, str) and (is_named or bool(_URL_WITH_LOGIN.match(value)))
+
+
+def _is_readable_by_all(path: Path) -> bool:
+    with suppress(OSError):
+        may_enter = all(folder.stat().st_mode & stat.S_IXOTH for folder in path.parents)
+        return may_enter and bool(path.stat().st_mode & stat.S_IROTH)
+    return False
 
 
 def _check_route_variable() -> Iterator[CheckResult]:
@@ -335,9 +376,11 @@ async def check_routes(settings: Settings) -> list[CheckResult]:
         results.append(Check.ROUTE.warn(detail, "for a relay, use its `rate` and `connections`"))
     if not settings.route:
         results.insert(0, _NO_ROUTE)
-    elif all(Destination(each.name, each).rewrites_mail for each in settings.route):
-        detail = "`route` carries no failure reports, so SMTP, sendmail and Django senders get none"
-        results.append(Check.ROUTE.warn(detail, "if you use those, add an SMTP route to it"))
+    elif settings.smtp.listen and all(
+        Destination(each.name, each).rewrites_mail for each in settings.route
+    ):
+        detail = "`route` carries no failure reports to those who write to smtp.listen"
+        results.append(Check.ROUTE.warn(detail, "add an SMTP route to it"))
     return results
 
 

@@ -20,6 +20,7 @@ from postroom.cli.common import (
     print_receipt,
     read_file,
     read_settings,
+    refuse_store_beside_django,
     route_option,
     variable_options,
 )
@@ -134,6 +135,8 @@ def send(
         may_create = mail.get("template") is None
         if may_create and (file := store_file(settings.store)) and not file.exists():
             _check(settings, mail, raw, options)
+        if queue_only:
+            refuse_store_beside_django(settings)
         with open_to_deliver(settings, create=may_create) as outbox:
             context = context_of(outbox)
             record = outbox.send if raw is None else partial(outbox.send_raw, raw)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from postroom.cli.common import json_option, read_settings
+from postroom.cli.common import json_option, read_settings, refuse_store_beside_django
 from postroom.cli.exits import Exit, exit_with
 from postroom.cli.terminal import (
     only_printing,
@@ -108,7 +108,7 @@ def import_(file: Path, as_json: bool) -> None:
 
     Mail that may have left since the export is held as unknown.
     """
-    settings = read_settings()
+    refuse_store_beside_django(settings := read_settings())
     with (
         backup.open_export(file) as reader,
         open_target(settings.store) as database,
@@ -153,7 +153,8 @@ def migrate(as_json: bool) -> None:
     It also applies the changes that stop nodes of an older release, and rewrites an SQLite file
     that cannot give space back.
     """
-    with closing(open_database(read_settings().store)) as database:
+    refuse_store_beside_django(settings := read_settings())
+    with closing(open_database(settings.store)) as database:
         before, after = database.write(lambda db: schema.migrate(db, may_stop_older=True))
         # Older nodes may have run on since the schema was migrated.
         database.write(schema.update_old_rows)

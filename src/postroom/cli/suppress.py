@@ -6,7 +6,13 @@ from typing import BinaryIO
 
 import click
 
-from postroom.cli.common import format_time, json_option, open_existing, parse_time, read_settings
+from postroom.cli.common import (
+    format_time,
+    json_option,
+    open_existing,
+    open_or_create,
+    parse_time,
+)
 from postroom.cli.exits import Exit, exit_with, naming_flags
 from postroom.cli.terminal import (
     OutputError,
@@ -20,7 +26,7 @@ from postroom.cli.terminal import (
 from postroom.model.address import parse_addresses
 from postroom.model.receipt import Suppression
 from postroom.model.results import SuppressionReason
-from postroom.outbox.outbox import context_of, open_for_command
+from postroom.outbox.outbox import context_of
 from postroom.outbox.suppression_list import SuppressionList
 from postroom.web import suppression_csv
 
@@ -42,7 +48,7 @@ def suppress() -> None:
 def add(addresses: Sequence[str], until: datetime | None, note: str | None, as_json: bool) -> None:
     """Suppress addresses. Mail that is already queued for them is refused too."""
     typed = parse_addresses(addresses, "ADDRESS")
-    with open_for_command(read_settings()) as outbox, naming_flags(until="--until", note="--note"):
+    with open_or_create() as outbox, naming_flags(until="--until", note="--note"):
         listed = SuppressionList(context_of(outbox))
         added = [listed.add(each, note, until) for each in typed]
     if as_json:
@@ -123,7 +129,7 @@ def import_(file: BinaryIO, reason: str, as_json: bool) -> None:
     It names each line that it cannot read, imports the rest, and then exits with 1.
     """
     data = file.read(suppression_csv.MAX_BYTES + 1)
-    with open_for_command(read_settings()) as outbox, naming_flags(file="FILE"):
+    with open_or_create() as outbox, naming_flags(file="FILE"):
         listed, now = SuppressionList(context_of(outbox)), datetime.now(UTC)
         report = suppression_csv.import_file(listed, data, SuppressionReason(reason), now)
     for line, problem in report.problems:

@@ -13,6 +13,7 @@ from postroom.cli.common import (
     open_existing,
     parse_variables,
     read_settings,
+    refuse_store_beside_django,
     variable_options,
 )
 from postroom.cli.exits import Exit, exit_with, naming_flags
@@ -88,6 +89,7 @@ def _push(folder: str, publish: bool, dry_run: bool) -> tuple[list[PushedTemplat
         planned = TemplateFolder(folder).plan([], publish)
         if dry_run:
             return planned, []
+    refuse_store_beside_django(settings)
     with open_for_command(settings, create=not dry_run) as outbox:
         stored = outbox.templates()
         return outbox.push_templates(folder, publish=publish, dry_run=dry_run), stored

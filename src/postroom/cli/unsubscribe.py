@@ -4,14 +4,19 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from postroom.cli.common import format_time, json_option, open_existing, read_settings
+from postroom.cli.common import (
+    format_time,
+    json_option,
+    open_existing,
+    open_or_create,
+)
 from postroom.cli.exits import naming_flags
 from postroom.cli.terminal import only_printing, print_json_array, print_result, print_table, say
 from postroom.model.address import parse_addresses
 from postroom.model.errors import NotFound
 from postroom.model.receipt import Unsubscription
 from postroom.outbox.arguments import MAX_PAGE_SIZE, parse_topic
-from postroom.outbox.outbox import Outbox, open_for_command
+from postroom.outbox.outbox import Outbox
 
 _FLAGS = {"address": "ADDRESS", "topic": "--topic"}
 
@@ -31,7 +36,7 @@ def add(addresses: Sequence[str], topic: str, as_json: bool) -> None:
     """Unsubscribe addresses from a topic. Its queued mail to them is refused too."""
     with naming_flags(**_FLAGS):
         typed, topic = parse_addresses(addresses, "ADDRESS"), parse_topic(topic)
-    with open_for_command(read_settings()) as outbox:
+    with open_or_create() as outbox:
         added = [outbox.unsubscribe(each, topic) for each in typed]
     if as_json:
         print_json_array(each.to_dict() for each in added)
