@@ -65,6 +65,17 @@ def test_a_provider_with_its_events_and_a_spare_route(serve, running, peer):
     assert len(postmark.copies) == 1
 
 
+def test_secrets_in_variables_give_the_same_settings_as_in_the_file(monkeypatch):
+    Path("postroom.toml").write_text(example("[provider_events.main]", "guides/providers.md"))
+    in_file = load_settings()
+    Path("postroom.toml").write_text("")
+    for line in example("POSTROOM_ROUTE", "guides/secrets.md").splitlines():
+        monkeypatch.setenv(*line.split("=", 1))
+    given = load_settings()
+    assert (given.route, given.provider_events) == (in_file.route, in_file.provider_events)
+    assert given.inbox.url.server.password == "PASSWORD"
+
+
 def test_each_providers_route_is_read(monkeypatch):
     for [name], [route, *_], _ in rows(prose("guides/providers.md")):
         monkeypatch.setenv("POSTROOM_ROUTE", route)
