@@ -1,5 +1,6 @@
 """Bounces and complaints in a Dovecot mailbox."""
 
+import re
 import threading
 
 import pytest
@@ -210,6 +211,25 @@ def test_our_own_report_of_a_lost_answer_proves_nothing(reading, imap, peer, clo
         outbox.tick()
     [ours] = imap.messages("shop")
     assert read_report(ours.as_bytes()) and receipt.message_id in str(ours)
+    assert only_recipient(outbox, receipt).status == "unknown" and imap.flags() == [set()]
+
+
+def test_our_own_warning_proves_nothing_though_a_provider_has_replaced_its_id(
+    reading, imap, peer, clock
+):
+    peer.on_dot(SmtpPeer.DROP, times=1)
+    outbox = reading(imap.inbox_url(), route=peer.url, delivery={"on_unknown": "hold"})
+    receipt = pipe(outbox, "shop@example.test")
+    clock.advance(days=6)
+    for _ in range(2):
+        outbox.tick()
+    ours = re.sub(
+        rb"Message-ID: .*>", b"Message-ID: <1@provider.test>", peer.messages[-1].data, count=1
+    )
+    assert read_report(ours)
+    imap.append(ours)
+    clock.advance(hours=2)
+    outbox.tick()
     assert only_recipient(outbox, receipt).status == "unknown" and imap.flags() == [set()]
 
 

@@ -15,6 +15,7 @@ from html import unescape
 from itertools import islice
 from typing import Any
 
+from postroom.mime.dsn import OWN_ID_HEADER
 from postroom.mime.header_block import CRLF, MBOX_LINE, HeaderBlock, to_crlf, to_lf
 from postroom.mime.headers import decode_header, decode_text, decode_words, parse_parameters
 from postroom.mime.parse import parse
@@ -453,7 +454,7 @@ def _with_clues(
     identity = json.dumps([own, said]).encode() if own[0] else data[:MAX_READ_BYTES]
     return MailedReport(
         id=hashlib.sha256(identity).hexdigest()[:32],
-        own_ids=_message_ids(map(notice.header, _ID_HEADERS)),
+        own_ids=_message_ids(map(notice.header, (*_ID_HEADERS, OWN_ID_HEADER.lower()))),
         return_paths=(*recipients[:_MAX_CLUES], *_addresses_in(senders)[:_MAX_CLUES]),
         about_ids=_ids_of_original(notice, fields),
         reports=tuple(reports),

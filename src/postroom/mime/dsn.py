@@ -24,6 +24,9 @@ from postroom.model.message import Composed, Recipient, Role
 from postroom.model.results import Reply
 from postroom.model.text import check_one_line, printable
 
+OWN_ID_HEADER = "X-Postroom-Report"
+"""Repeats the Message-ID, which a provider may replace. By it, we know our report in a mailbox."""
+
 MAX_QUOTED_MAIL_BYTES = 256 * 1024
 MAX_QUOTED_HEADER_BYTES = 32 * 1024
 
@@ -120,6 +123,7 @@ def write_report(
         address_header("To", [Address(sender)]),
         text_header("Subject", subject),
         literal_header("Message-ID", message_id),
+        literal_header(OWN_ID_HEADER, message_id),
         *_thread_headers(headers),
         # RFC 3834 §5: this keeps other programs from answering it.
         "Auto-Submitted: auto-replied\r\n",

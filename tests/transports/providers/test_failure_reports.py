@@ -45,7 +45,13 @@ def test_a_provider_that_takes_fields_gets_an_ordinary_mail(fail, provider, noti
         [[SHOP]],
     )
     asked = provider.requests[0].body.decode()
-    for words in ("kari@x.test", "550 5.1.1 Never heard of her", "Subject: Hi", "auto-replied"):
+    for words in (
+        "kari@x.test",
+        "550 5.1.1 Never heard of her",
+        "Subject: Hi",
+        "auto-replied",
+        "X-Postroom-Report",
+    ):
         assert words in asked
     assert "s3cret" not in asked
 
