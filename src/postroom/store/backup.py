@@ -192,7 +192,8 @@ class ExportReader:
         match heading:
             case {"table": str(table), "columns": [_, *_] as names}:
                 known = TABLES[table] if table in check.durable_tables() else {}
-                if any(name not in known for name in names) or len(set(names)) < len(names):
+                are_known = all(isinstance(name, str) and name in known for name in names)
+                if not are_known or len(set(names)) < len(names):
                     raise self._malformed("names a table or columns that a store does not have")
                 return Columns(table, tuple(names))
         raise self._malformed("is out of place")

@@ -145,6 +145,7 @@ SPOILT = [
     (replacing(b"Invoice", b"x" * MAX_LINE_BYTES), "line 5 is longer than 4 MiB"),
     (replacing(b'"postroom_events",', b'"sqlite_master",'), "names a table or columns"),
     (replacing(b'"subject"', b'"subject) --"'), "names a table or columns"),
+    (replacing(b'"columns":["', b'"columns":[{},"'), "names a table or columns"),
     (bytewise(lambda data: data + data), "comes after the end"),
     (bytewise(gzip.compress), "is compressed"),
     (bytewise(lambda data: data.decode().encode("utf-16")), "UTF-16"),
