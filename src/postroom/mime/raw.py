@@ -9,7 +9,6 @@ import codecs
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 
@@ -42,7 +41,7 @@ from postroom.model.address import Address, iter_addresses, parse_address
 from postroom.model.address_grammar import domain_of, normalise, to_a_labels
 from postroom.model.errors import InvalidInput
 from postroom.model.message import Composed, Recipient, Role
-from postroom.model.values import SECOND, Instant, to_datetime
+from postroom.model.values import SECOND, Instant, read_only, to_datetime
 
 KEY_HEADER = "Resend-Idempotency-Key"
 
@@ -158,7 +157,7 @@ class TooManyHopsError(InvalidInput):
     """The mail is in a loop. The SMTP server has a reply of its own for this."""
 
 
-@dataclass(frozen=True, slots=True)
+@read_only
 class Transmitted:
     content: Composed
     added: bytes

@@ -13,7 +13,7 @@ from postroom.model.message import Message, OnUnknown
 from postroom.model.provider import ProviderEvent, Reference
 from postroom.model.repeats import RepeatTerms, SafeCopy
 from postroom.model.results import Result
-from postroom.model.values import Instant, Rate, Span
+from postroom.model.values import Instant, Rate, Span, read_only
 
 EVERYWHERE = "*"
 """The name under which an operator pauses all destinations."""
@@ -281,7 +281,7 @@ class Spare:
     """For mail that this route cannot carry. It may go back to a route that deferred it."""
 
 
-@dataclass(frozen=True, slots=True)
+@read_only
 class DeliveryResult:
     """How an attempt ended. A probe that has results and no back-off reopens its destination."""
 
@@ -333,7 +333,7 @@ class DeadWorker:
     entries: Sequence[JournalEntry | Repeatable]
 
 
-@dataclass(frozen=True, slots=True)
+@read_only
 class OutgoingMessage:
     """One message, for the recipients of one attempt."""
 

@@ -1,14 +1,15 @@
 """One message for one recipient: its states, and the moves between them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import IntEnum, StrEnum
+from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
 from postroom.model.dsn import Action, DsnRequest, Notify
 from postroom.model.message import OnUnknown, Provenance, Source
 from postroom.model.repeats import RepeatTerms
 from postroom.model.results import Reply, SuppressionReason
-from postroom.model.values import Instant
+from postroom.model.values import Instant, read_only
 
 
 class Status(StrEnum):
@@ -203,7 +204,7 @@ class Reason(StrEnum):
     DISCARDED = "discarded"
 
 
-@dataclass(frozen=True, slots=True)
+@read_only
 class MessageMeta:
     """The facts about a message that are needed to decide on its deliveries."""
 
@@ -269,6 +270,10 @@ class Delivery:
     """The terms for repeating one SMTP attempt. They hold only for that attempt and its repeats."""
     dsn: DsnRequest | None = None
 
+    def copy(self) -> "Delivery":
+        """Several times as fast as `replace`, for the moves that every mail makes."""
+        return Delivery(*_fields_of(self))
+
     def wants(self, occasion: Notify) -> bool:
         """Whether its sender is to get a report by mail on this occasion."""
         is_asked = occasion is not Notify.SUCCESS if self.dsn is None else self.dsn.wants(occasion)
@@ -281,6 +286,9 @@ class Delivery:
     @property
     def place(self) -> tuple[int, int]:
         return self.message, self.position
+
+
+_fields_of = attrgetter(*(each.name for each in fields(Delivery)))
 
 
 class Step(NamedTuple):

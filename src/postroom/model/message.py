@@ -16,7 +16,7 @@ from postroom.model.address import Address
 from postroom.model.address_grammar import fold
 from postroom.model.dsn import DsnRequest, Notify
 from postroom.model.errors import InvalidInput, PolicyRefused, PostroomError
-from postroom.model.values import Instant, Rate, plain, to_datetime
+from postroom.model.values import Instant, Rate, plain, read_only, to_datetime
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,13 +76,13 @@ class Role(StrEnum):
         return repr(self.value)
 
 
-@dataclass(frozen=True, slots=True)
+@read_only
 class Recipient:
     address: str
     roles: tuple[Role, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@read_only
 class Composed:
     """A mail's bytes, with its envelope."""
 

@@ -5,6 +5,7 @@ from datetime import timedelta
 from enum import Enum, StrEnum, auto
 
 from postroom.model.text import printable
+from postroom.model.values import read_only
 
 SENDER_REFUSED = "sender_refused"
 """The code of a deferral that lasts until someone has the sender verified."""
@@ -164,7 +165,7 @@ def quote_reply(reply: Reply, is_sensitive: bool, longest: int = 500) -> str:
     return printable(reply, longest)
 
 
-@dataclass(frozen=True, slots=True)
+@read_only
 class Result:
     """What a transport reports for one recipient."""
 

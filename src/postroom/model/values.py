@@ -5,10 +5,10 @@ Time inside Postroom is whole microseconds, which stores compare exactly and che
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import UTC, datetime, timedelta
 from enum import Enum
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias, TypeVar, dataclass_transform, overload
 
 Instant: TypeAlias = int
 """Microseconds since 1970 began, in UTC."""
@@ -25,6 +25,17 @@ DAY: Span = 24 * HOUR
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def read_only(cls: type[T]) -> type[T]:
+    """A frozen dataclass, for an internal class that is made for every mail.
+
+    Only mypy forbids changes to it, since the guard at run time makes each field slow to set.
+    """
+    return dataclass(slots=True, unsafe_hash=True)(cls)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,11 +5,11 @@ mailbox, and Postfix refuses senders and clients at RCPT. So the words decide, a
 """
 
 import re
-from dataclasses import dataclass
 from enum import Enum, auto
 
 from postroom.model.results import Outcome, Phase, Scope
 from postroom.model.route import Endpoint, Scheme
+from postroom.model.values import read_only
 
 
 class NextHop(Enum):
@@ -29,7 +29,7 @@ class NextHop(Enum):
         return cls.MX if endpoint.scheme is Scheme.MX else cls.INTERNAL
 
 
-@dataclass(frozen=True, slots=True)
+@read_only
 class Classification:
     outcome: Outcome
     scope: Scope

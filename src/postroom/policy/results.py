@@ -167,13 +167,10 @@ def _answered(
         waiting := _at_no_cost(delivery, delivery_result, result, policy, now, draw)
     ):
         return [Step(waiting, DEFERRED, details)]
-    tried = replace(
-        delivery,
-        attempts=delivery.attempts + 1,
-        last_attempt_at=now,
-        reply=result.reply,
-        provider_id=result.provider_id or delivery.provider_id,
-    )
+    tried = delivery.copy()
+    tried.attempts += 1
+    tried.last_attempt_at, tried.reply = now, result.reply
+    tried.provider_id = result.provider_id or delivery.provider_id
     if is_accepted:
         if tried.unconfirmed:
             tried = replace(

@@ -20,7 +20,7 @@ from postroom.model.errors import NotFound
 from postroom.model.message import Provenance, Source
 from postroom.model.receipt import Receipt
 from postroom.model.route import PROVIDERS, Endpoint, Handler, Rule, Scheme
-from postroom.model.values import Rate, to_span
+from postroom.model.values import Rate, read_only, to_span
 from postroom.policy import srs, verp
 from postroom.policy.aliases import Aliases
 from postroom.policy.families import Families, Family, parents
@@ -236,7 +236,7 @@ class RouteKind(Enum):
     RELAY_DENIED = auto()
 
 
-@dataclass(frozen=True, slots=True)
+@read_only
 class Route:
     kind: RouteKind
     queue: str = NO_ROUTE

@@ -252,15 +252,10 @@ def on_unknown(delivery: Delivery, policy: DeliveryPolicy) -> OnUnknown:
 def _released(
     delivery: Delivery, status: Status, review_at: Instant | None, reason: Reason | None
 ) -> Delivery:
-    return replace(
-        delivery,
-        status=status,
-        review_at=review_at,
-        reason=reason,
-        queue=None,
-        token=None,
-        mark=Mark.NONE,
-    )
+    released = delivery.copy()
+    released.status, released.review_at, released.reason = status, review_at, reason
+    released.queue, released.token, released.mark = None, None, Mark.NONE
+    return released
 
 
 def _with_event(delivery: Delivery, details: Details) -> Step:

@@ -14,7 +14,7 @@ from postroom.model.dsn import DsnRequest
 from postroom.model.errors import InvalidInput
 from postroom.model.repeats import KEYWORD, RepeatOffer
 from postroom.model.results import Phase
-from postroom.model.values import SECOND
+from postroom.model.values import SECOND, read_only
 
 # Parsing the server's replies, and masking any credentials that they echo.
 
@@ -32,7 +32,7 @@ _LINE = re.compile(r"([2-5][0-9][0-9])(?:([ -])(?:([245]\.[0-9]{1,3}\.[0-9]{1,3}
 _FRAGMENT_LENGTH = 8
 
 
-@dataclass(frozen=True, slots=True)
+@read_only
 class Response:
     """A server's reply or, when `code` is None, the reason why there is none."""
 
@@ -283,7 +283,7 @@ _UTF8_SENDER = Unsendable("5.6.7", "the sender's address needs SMTPUTF8, which t
 _UTF8_RECIPIENT = Unsendable("5.6.7", "the address needs SMTPUTF8, which the server lacks")
 
 
-@dataclass(frozen=True, slots=True)
+@read_only
 class EnvelopeCommands:
     """A mail's envelope, as one server can be told it."""
 
@@ -299,7 +299,7 @@ class EnvelopeCommands:
         return command + self.parameters.get(recipient, "") if self.parameters else command
 
 
-@dataclass(frozen=True, slots=True)
+@read_only
 class EnvelopeResult:
     """How a server took an envelope. Each recipient is in just one of the first three fields."""
 

@@ -12,6 +12,7 @@ from postroom.model.dsn import MAIL_KEYWORDS, RCPT_KEYWORDS, DsnRequest
 from postroom.model.errors import InvalidInput
 from postroom.model.repeats import KEYWORD
 from postroom.model.text import printable
+from postroom.model.values import read_only
 
 # RFC 5321 §4.5.3.1.4 asks for 512, and each extension adds to that. The line end counts.
 MAX_COMMAND_BYTES = 4096
@@ -151,7 +152,7 @@ def _undecided(buffer: bytes, start: int) -> int:
     return 1 if buffer.endswith((b"\r\n.", b"\r"), start) else 0
 
 
-@dataclass(frozen=True, slots=True)
+@read_only
 class MailCommand:
     address: str
     """Normalised, or empty for the null sender."""
@@ -162,7 +163,7 @@ class MailCommand:
     dsn: DsnRequest | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@read_only
 class RcptCommand:
     address: str
     """Normalised, and always with a domain."""
