@@ -134,7 +134,7 @@ def _check_secrets(file: Layer) -> Iterator[CheckResult]:
     names = [name for name, value in file.values.items() if _has_secret(name, name, value)]
     if names and file.file is not None and _is_readable_by_all(file.file.resolve()):
         detail = f"every user can read {file.file}, which has a secret in {', '.join(names)}"
-        fix = "give that in a POSTROOM_ variable, or run `chmod o-r` on the file"
+        fix = "give that in a POSTROOM_ variable; or `chmod o-r` the file, unless sendmail reads it"
         yield Check.SETTINGS.warn(printable(detail), fix)
 
 
