@@ -255,7 +255,8 @@ def _is_untold(evidence, record):
     receipt = record.receipt
     if is_dropped_from_stream(evidence, record):
         return False
-    if not receipt.sender or receipt.tags.keys() & {"number", "postroom_digest"}:
+    # A report by a provider has a sender. `liveness` checks that its failure is a finding.
+    if not receipt.sender or receipt.tags.keys() & {"number", "postroom_digest", "report_on"}:
         return False
     return all(map(_is_delay_warning, evidence.follow_ups("report_on", receipt)))
 
