@@ -70,12 +70,12 @@ def doctor(as_json: bool) -> None:
 
 def _examine() -> list[CheckResult]:
     sources: list[CheckResult] = []
-    files: list[Layer] = []
+    secrets: list[CheckResult] = []
 
     def noting_sources(file: Layer) -> Layer | None:
         found = daemon_environment(file)
         sources.extend(_check_sources(file, found))
-        files.append(file)
+        secrets.extend(_check_secrets(file))
         return found
 
     try:
@@ -88,7 +88,7 @@ def _examine() -> list[CheckResult]:
         results = [
             _check_settings(settings),
             *sources,
-            *(result for file in files for result in _check_secrets(file)),
+            *secrets,
             *_check_route_variable(),
             *_check_host_mail(settings),
             *runner.run(_check_network(settings)),

@@ -51,7 +51,7 @@ class Callout:
     @property
     def is_verdict(self) -> bool:
         """Whether the server answered about the recipient. False if it could not be asked."""
-        return self.status is not CalloutStatus.PRIMARY_DOWN and self is not _NOT_ASKED
+        return self.status is not CalloutStatus.PRIMARY_DOWN and self != _NOT_ASKED
 
     @property
     def is_no_such_user(self) -> bool:
